@@ -1,0 +1,1 @@
+"""Kernel regression for Parquet data of any size, on Dask."""

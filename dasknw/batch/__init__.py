@@ -1,0 +1,1 @@
+"""Jobs from files to files: running, publishing and scheduling them."""

@@ -1,0 +1,1 @@
+"""The mathematics, free of I/O: columns, geometry, kernels, sums and their finishing."""

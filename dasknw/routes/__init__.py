@@ -1,0 +1,1 @@
+"""Compiled ways to get the same sums from training rows."""

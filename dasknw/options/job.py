@@ -1,0 +1,95 @@
+"""The options that say where data lies, and where and when to compute."""
+
+import datetime as dt
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator as Read
+from pydantic import Field, model_validator
+
+from dasknw.errors import InputError
+from dasknw.options import values
+from dasknw.options.base import Options
+from dasknw.options.regression import Regression
+
+# A URL may hold a password, so errors and reprs leave these values out.
+Location = Annotated[str | None, Read(values.optional(values.path)), Field(repr=False)]
+Locations = Annotated[tuple[str, ...], Read(values.paths), Field(repr=False)]
+
+
+class Cluster(Options):
+    """Where to compute."""
+
+    scheduler: str | None = None
+    """The address of a Dask scheduler. Without it: the current Dask client or Dask's configured
+    address, else this machine's cores."""
+
+    workers: Annotated[int | None, Read(values.optional(lambda v: values.integer(v, 1, 1024)))] = (
+        None
+    )
+    """Start a local cluster of this many processes."""
+
+    memory_limit: Annotated[str | None, Read(values.optional(values.size))] = None
+    """The memory of each local worker, such as "4GiB"."""
+
+    @model_validator(mode="after")
+    def _check_one_cluster(self) -> Self:
+        if self.scheduler and (self.workers or self.memory_limit):
+            raise ValueError(
+                "scheduler names a running cluster, but workers and memory_limit start a local "
+                "one. Give one or the other."
+            )
+        return self
+
+
+class Job(Regression, Cluster):
+    """A regression from files to files."""
+
+    train: Locations = ()
+    """The training rows, in Parquet: a file, a folder, a glob or a list, local or a URL."""
+
+    query: Locations = ()
+    """The rows to predict for, likewise."""
+
+    output: Location = None
+    """The folder for the result. It appears whole or not at all."""
+
+    filters: Annotated[list[Any], Read(values.listed)] = []
+    """The training rows to use, as in pandas.read_parquet: [["day", ">=", "{date-90d}"]]."""
+
+    storage_options: Annotated[
+        dict[str, Any], Read(lambda v: values.table(v, "{anon = true}")), Field(repr=False)
+    ] = {}
+    """A table of settings for fsspec, such as an object store's endpoint_url."""
+
+    cache: Location = None
+    """A folder or URL for work that later runs can reuse. Deleting it costs only time."""
+
+    date: Annotated[dt.date | None, Read(values.optional(values.day))] = None
+    """The run's date, today by default. {date} and {date-90d} expand in paths and filters."""
+
+    max_age: Annotated[str | None, Read(values.optional(values.age))] = None
+    """Fail the run if the newest training file is older than this, such as "36h"."""
+
+    schedule: Annotated[str | None, Read(values.optional(values.cron_line))] = None
+    """A cron line for dasknw schedule, such as "30 2 * * *"."""
+
+    timezone: Annotated[str | None, Read(values.optional(values.zone))] = None
+    """The IANA zone of the schedule and of "today", such as "America/New_York"."""
+
+    report: Location = None
+    """The path of a self-contained HTML report."""
+
+    @property
+    def regression(self) -> Regression:
+        """The statistical options alone, which hold no path and no secret."""
+        return Regression.model_construct(
+            **{name: getattr(self, name) for name in Regression.model_fields}
+        )
+
+    def require(self, *names: str) -> None:
+        if missing := [name for name in names if not getattr(self, name)]:
+            flags = ", ".join(f"--{name}" for name in missing)
+            raise InputError(
+                f"The job has no {', '.join(missing)}. "
+                f"Give each in the job file, as a keyword, or as a flag ({flags})."
+            )

@@ -1,0 +1,198 @@
+"""The options that say what to estimate. A field's docstring is its help text."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import BeforeValidator as Read
+from pydantic import ValidationInfo, field_validator, model_validator
+
+from dasknw.errors import suggestion
+from dasknw.options import values
+from dasknw.options.base import Options
+from dasknw.options.values import Width
+
+MAX_FEATURES = 1_000
+MAX_TARGETS = 256
+MAX_NEIGHBORS = 100_000
+
+KernelName = Literal[
+    "gaussian", "exponential", "epanechnikov", "biweight", "tricube", "triangular", "uniform"
+]
+MetricName = Literal["euclidean", "manhattan", "chebyshev", "minkowski", "cosine", "mahalanobis"]
+RouteName = Literal["direct", "pruned", "products", "moments", "cells"]
+Name = Annotated[str | None, Read(values.optional(values.name))]
+Names = Annotated[tuple[str, ...], Read(values.names)]
+
+
+def _name_or_function(names: Any) -> Read:
+    known = get_args(names)
+    return Read(lambda value: value if callable(value) else values.choice(value, known))
+
+
+def _optional_number(allowed: Callable[[float], bool], expected: str) -> Read:
+    return Read(values.optional(lambda value: values.number(value, allowed, expected)))
+
+
+def _neighbors(value: Any) -> int | str:
+    return "auto" if str(value).lower() == "auto" else values.integer(value, 1, MAX_NEIGHBORS)
+
+
+def _tolerance(value: Any) -> float:
+    return values.number(value, lambda tol: 0 <= tol <= 0.1, "a number from 0 to 0.1")
+
+
+def _periods(value: Any) -> dict[str, Width]:
+    table = values.table(value, "{hour = 24}")
+    return {name: values.period(period) for name, period in table.items()}
+
+
+def _as_features(names: Iterable[str], info: ValidationInfo, *also: str) -> tuple[str, ...]:
+    """Spell names as `features` does, since a column's case does not matter."""
+    if not info.data.get("features"):  # absent or faulty, which is reported on its own
+        return tuple(names)
+    known = (*info.data["features"], *also)
+    spellings = {name.lower(): name for name in known} | {name: name for name in known}
+    found = []
+    for name in names:
+        if name not in spellings and name.lower() not in spellings:
+            raise ValueError(f"{name!r} is not among the features. {suggestion(name, known)}")
+        found.append(spellings.get(name) or spellings[name.lower()])
+    return values.distinct(tuple(found))
+
+
+class Regression(Options):
+    """What to estimate."""
+
+    target: Annotated[tuple[str, ...], Read(lambda v: values.names(v, MAX_TARGETS))] = ()
+    """The column to predict, or several, which share one pass."""
+
+    features: Annotated[tuple[str, ...], Read(lambda v: values.names(v, MAX_FEATURES))] = ()
+    """The columns to predict from. Numbers and times are continuous; text and booleans are
+    categorical."""
+
+    weight: Name = None
+    """A column of sample weights, not negative."""
+
+    by: Names = ()
+    """Columns whose groups each get a regression of their own."""
+
+    bandwidth: Width | dict[str, Width] = "auto"
+    """The window's width in each feature's own unit: one number, a table by feature, or "auto".
+    Times take a unit ("36h", "7d"), as does geo ("5km"); inf ignores a feature. Features that a
+    table leaves out are tuned."""
+
+    kernel: Annotated[KernelName | Callable[..., Any], _name_or_function(KernelName)] = "gaussian"
+    """How weight falls with distance: gaussian, exponential, epanechnikov, biweight, tricube,
+    triangular or uniform."""
+
+    metric: Annotated[MetricName | Callable[..., Any], _name_or_function(MetricName)] = "euclidean"
+    """The distance: euclidean, manhattan, chebyshev, minkowski, cosine or mahalanobis."""
+
+    p: Annotated[
+        float | None,
+        _optional_number(lambda p: 1 <= p < math.inf, "a finite number of at least 1"),
+    ] = None
+    """The power of the minkowski metric, at least 1."""
+
+    degree: Annotated[int, Read(lambda value: values.integer(value, 0, 2))] = 0
+    """The local polynomial's degree: 0 (Nadaraya-Watson), 1 or 2."""
+
+    neighbors: Annotated[int | Literal["auto"] | None, Read(values.optional(_neighbors))] = None
+    """Stretch each query's window to its k-th nearest row: a number, or "auto"."""
+
+    categorical: Names = ()
+    """Features that are labels. Their bandwidth is the weight of a mismatch, from 0 to 1."""
+
+    ordinal: Annotated[dict[str, tuple[str, ...]], Read(values.levels)] = {}
+    """Features that are ordered levels: a list of integer columns, or a table that gives each
+    text column's levels in order. A gap of g levels weighs the bandwidth to the power g."""
+
+    periodic: Annotated[dict[str, Width], Read(_periods)] = {}
+    """A table of the features that wrap around, and their periods."""
+
+    geo: Names = ()
+    """The two features that are latitude and longitude, in degrees. Their bandwidth has the key
+    geo."""
+
+    past_only: Name = None
+    """A time column: a query sees only the training rows strictly earlier than itself."""
+
+    interval: Annotated[
+        float | None,
+        _optional_number(lambda level: 0 < level < 1, "a level between 0 and 1, such as 0.95"),
+    ] = None
+    """A confidence level such as 0.95, which adds the uncertainty columns."""
+
+    gradient: bool = False
+    """Add the slope along each continuous feature."""
+
+    tol: Annotated[float, Read(_tolerance)] = 1e-8
+    """The greatest error of a prediction, in standard deviations of the target, from 0 to 0.1."""
+
+    validation: Annotated[str | None, Read(values.optional(values.validation))] = None
+    """How "auto" judges a bandwidth: loo, aicc, forward or group:<column>. The default is forward
+    for data in time, and otherwise leave-one-out."""
+
+    route: Annotated[
+        RouteName | Literal["auto"],
+        Read(lambda value: values.choice(value, ("auto", *get_args(RouteName)))),
+    ] = "auto"
+    """Force a way to compute: direct, pruned, products, moments or cells. All keep to tol, and
+    "auto" takes the fastest."""
+
+    @property
+    def validation_group(self) -> str | None:
+        """The column that `validation = "group:<column>"` names."""
+        return (self.validation or "").partition(":")[2] or None
+
+    @property
+    def query_columns(self) -> tuple[str, ...]:
+        """The columns that queries must have, each once."""
+        return tuple(dict.fromkeys(filter(None, (*self.features, *self.by, self.past_only))))
+
+    @property
+    def train_columns(self) -> tuple[str, ...]:
+        """The columns that training rows must have, each once."""
+        names = (*self.query_columns, *self.target, self.weight, self.validation_group)
+        return tuple(dict.fromkeys(filter(None, names)))
+
+    @field_validator("bandwidth", mode="before")
+    @classmethod
+    def _read_bandwidth(cls, value: Any, info: ValidationInfo) -> Width | dict[str, Width]:
+        expected = "a positive number, a width with a unit such as '36h', or 'auto'"
+        if values.is_list(value):
+            widths, features = list(value), info.data.get("features", ())
+            if len(widths) != len(features):
+                raise ValueError(f"A list needs one width for each of {len(features)} features.")
+            value = dict(zip(features, widths, strict=True))
+        if not isinstance(value, Mapping):
+            return values.width(value, lambda width: width > 0, expected)
+        # Zero suits a category's factor, and only the data can say which features have one.
+        return {
+            name: values.width(width, lambda width: width >= 0, f"{name!r} {expected}")
+            for name, width in zip(
+                _as_features(values.names(value.keys()), info, "geo"), value.values(), strict=True
+            )
+        }
+
+    @field_validator("categorical", "ordinal", "periodic", "geo")
+    @classmethod
+    def _name_features(cls, value: Any, info: ValidationInfo) -> Any:
+        names = _as_features(value, info)
+        if info.field_name == "geo" and len(names) not in (0, 2):
+            raise ValueError("Name two features: the latitude, then the longitude.")
+        return dict(zip(names, value.values(), strict=True)) if isinstance(value, dict) else names
+
+    @model_validator(mode="after")
+    def _check_combination(self) -> Self:
+        if self.metric == "minkowski" and self.p is None:
+            raise ValueError("metric = 'minkowski' needs its power. Add p, such as p = 3.")
+        if self.metric != "minkowski" and self.p is not None:
+            raise ValueError(f"p = {self.p:g} needs metric = 'minkowski'. Set that, or remove p.")
+        roles: dict[str, str] = {}
+        for role in ("categorical", "ordinal", "periodic", "geo"):
+            for name in getattr(self, role):
+                if roles.setdefault(name, role) != role:
+                    raise ValueError(f"{name!r} is in both {roles[name]} and {role}. Choose one.")
+        return self

@@ -1,0 +1,66 @@
+"""Columns that are already in memory, as a source."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from dasknw.model.columns import Column, Columns
+
+
+class MemoryChunk:
+    """Views of consecutive rows."""
+
+    fingerprint = ""
+
+    def __init__(self, columns: Columns, rows: int, origin: str) -> None:
+        self._columns = columns
+        self.rows = rows
+        self.origin = origin
+
+    @property
+    def bounds(self) -> Mapping[str, tuple[float, float]]:
+        return {}
+
+    def read(self, columns: Sequence[str], rows: int) -> Iterator[Columns]:
+        for start in range(0, self.rows, rows):
+            yield {name: self._columns[name][start : start + rows] for name in columns}
+
+    def __reduce__(self) -> tuple:
+        columns = {name: _detach(column) for name, column in self._columns.items()}
+        return MemoryChunk, (columns, self.rows, self.origin)
+
+
+def _detach(column: Column) -> Column:
+    """Copy an Arrow slice, which would otherwise be pickled with the whole of its parent."""
+    if isinstance(column, np.ndarray):
+        return column
+    return pa.concat_arrays(column.chunks if isinstance(column, pa.ChunkedArray) else [column])
+
+
+class MemorySource:
+    """Columns of one length, by name. Nothing is copied. Messages call them `origin`."""
+
+    def __init__(self, columns: Columns, origin: str = "the data") -> None:
+        self._columns = columns
+        self._origin = origin
+        self.rows = len(next(iter(columns.values()), ()))
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        return pa.schema([(name, _type(column)) for name, column in self._columns.items()])
+
+    def chunks(self, rows: int) -> Sequence[MemoryChunk]:
+        return [
+            MemoryChunk(
+                {name: column[start : start + rows] for name, column in self._columns.items()},
+                min(rows, self.rows - start),
+                self._origin,
+            )
+            for start in range(0, self.rows, rows)
+        ]
+
+
+def _type(column: Column) -> pa.DataType:
+    return pa.from_numpy_dtype(column.dtype) if isinstance(column, np.ndarray) else column.type

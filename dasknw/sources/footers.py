@@ -1,0 +1,138 @@
+"""Reads a Parquet footer, and keeps the little of it that planning needs."""
+
+import hashlib
+import posixpath
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from dasknw.errors import DasknwError, InputError
+from dasknw.sources.files import DataFile
+from dasknw.sources.pandas_metadata import PandasLayout, RangeIndex, read_pandas_metadata
+from dasknw.sources.statistics import all_null, value_ranges
+
+TAIL_BYTES = 1 << 16  # most footers fit, and so cost one request
+INT96_UNIT = "us"  # nanoseconds would turn the year 9999 into 1816
+
+_MAGIC = b"PAR1"
+_OTHER_FORMATS = {
+    "a CSV file": {"csv", "tsv", "txt"},
+    "a JSON file": {"json", "jsonl", "ndjson"},
+    "a spreadsheet": {"xls", "xlsx"},
+    "an Arrow file": {"arrow", "feather", "ipc"},
+    "an Avro file": {"avro"},
+    "an ORC file": {"orc"},
+}
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The columns of a file. Most files of a table share one."""
+
+    fields: tuple[pa.Field, ...]
+    void: frozenset[str]  # columns of nothing but nulls, whose declared type means little
+    pandas: PandasLayout | None
+
+
+@dataclass(frozen=True, slots=True)
+class Footer:
+    digest: str
+    shape: Shape
+    group_rows: list[int]
+    row_bytes: float  # the widest row group's bytes for each row, as encoded
+    ranges: dict[str, np.ndarray]  # of the columns asked for: see `value_ranges`
+    index: RangeIndex | None
+
+
+class FooterReader:
+    """Summarises footers, with statistics for the columns whose folded names are `wanted`."""
+
+    def __init__(self, wanted: Container[str], keep_all: bool) -> None:
+        self._wanted = wanted
+        self._keep_all = keep_all
+        self._shapes: dict[tuple, Shape] = {}
+
+    def __call__(self, file: DataFile) -> Footer:
+        with decoding(file):
+            footer = read_footer(file)
+            parquet = pq.ParquetFile(
+                pa.BufferReader(footer), coerce_int96_timestamp_unit=INT96_UNIT
+            )
+            return self._summarise(parquet, digest(footer))
+
+    def _summarise(self, parquet: pq.ParquetFile, footer_digest: str) -> Footer:
+        schema, metadata = parquet.schema_arrow, parquet.metadata
+        groups = [metadata.row_group(at) for at in range(metadata.num_row_groups)]
+        group_rows = [group.num_rows for group in groups]  # the file's own count can be wrong
+        filled = [group for group in groups if group.num_rows]
+        void, ranges = set(schema.names if not filled else ()), {}
+        for leaf, (name, *nested) in enumerate(parquet.reader.column_paths):
+            wanted = name.casefold() in self._wanted
+            if nested or not (wanted or self._keep_all):
+                continue
+            if all_null(filled, leaf):
+                void.add(name)
+            if wanted and (at := schema.get_field_index(name)) >= 0:
+                ranges[name] = value_ranges(groups, leaf, schema.field(at).type)
+        pandas, index = (
+            read_pandas_metadata(schema, sum(group_rows)) if self._keep_all else (None, None)
+        )
+        key = schema.remove_metadata().serialize().to_pybytes(), frozenset(void), pandas
+        shape = self._shapes.get(key) or self._shapes.setdefault(
+            key, Shape(tuple(schema), frozenset(void), pandas)
+        )
+        row_bytes = max((group.total_byte_size / group.num_rows for group in filled), default=0)
+        return Footer(footer_digest, shape, group_rows, row_bytes, ranges, index)
+
+
+def read_footer(file: DataFile) -> bytes:
+    """Return the footer as a Parquet file of its own, which has no pages."""
+    tail = file.read(max(0, file.size - TAIL_BYTES), file.size)
+    length = int.from_bytes(tail[-8:-4], "little") + 8
+    if not tail.endswith(_MAGIC) or length > file.size:
+        raise _not_parquet(file)
+    whole = tail[-length:] if length <= len(tail) else file.read(file.size - length, file.size)
+    return _MAGIC + whole
+
+
+def digest(data: bytes) -> str:
+    return hashlib.blake2b(data, digest_size=16).hexdigest()
+
+
+@contextmanager
+def decoding(file: DataFile) -> Iterator[None]:
+    """Blame the file by name for whatever goes wrong with its bytes."""
+    try:
+        yield
+    except DasknwError as error:
+        if isinstance(error, InputError):
+            file.check_unchanged()
+        raise
+    except (OSError, pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+        file.check_unchanged()
+        raise InputError(
+            f"Cannot read {file.origin}: {str(error).strip().rstrip('.')}. "
+            "If it is damaged, write it again or move it out of the input."
+        ) from None
+
+
+def _not_parquet(file: DataFile) -> InputError:
+    head = file.read(0, min(file.size, len(_MAGIC)))
+    if head == b"PARE":
+        return InputError(f"{file.origin} is encrypted. Give a decrypted copy.")
+    if _MAGIC.startswith(head):
+        return InputError(
+            f"{file.origin} is truncated: its {file.size:,} bytes end without a Parquet footer. "
+            "Wait for its writer, write it again or move it out of the input."
+        )
+    suffixes = posixpath.basename(file.origin).lower().split(".")[1:]
+    formats = [name for name, known in _OTHER_FORMATS.items() if known.intersection(suffixes)]
+    what = f"{formats[0]}, not Parquet" if formats else "not a Parquet file"
+    return InputError(
+        f"{file.origin} is {what}. Convert it, for example with pandas' `to_parquet`, "
+        "or leave it out with a glob such as 'folder/**/*.parquet'."
+    )

@@ -1,0 +1,212 @@
+"""Parquet files as one table, planned from their footers alone."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import cache
+from typing import Any, cast
+
+import numpy as np
+import pyarrow as pa
+
+from dasknw.errors import InputError
+from dasknw.sources.base import Chunk
+from dasknw.sources.chunks import BATCH_BYTES, ParquetChunk, Recipe
+from dasknw.sources.files import DataFile
+from dasknw.sources.filters import (
+    EVERYTHING,
+    Condition,
+    Filter,
+    conditions_of,
+    evaluate,
+    operands,
+    parse_filters,
+)
+from dasknw.sources.footers import Footer, FooterReader
+from dasknw.sources.layout import Layout, Variant
+from dasknw.sources.listing import list_files
+from dasknw.sources.partitions import Partition, Partitions
+from dasknw.sources.storage import StorageOptions, map_requests, redact
+
+MAX_FILES = 500_000  # the client keeps a summary of each footer
+
+
+class ParquetSource:
+    """The rows of these files, folders and globs that pass `filters`.
+
+    Every footer is checked for `columns`. With `keep_all`, the other columns are given one
+    schema too, so that `passthrough` can copy them.
+    """
+
+    def __init__(
+        self,
+        paths: Sequence[str],
+        columns: Sequence[str],
+        *,
+        filters: Sequence[Any] = (),
+        storage_options: StorageOptions = None,
+        keep_all: bool = False,
+    ) -> None:
+        wanted = parse_filters(filters)
+        listed, root = list_files(paths, storage_options)
+        partitions = Partitions([file.url for file in listed], root)
+        unsettled = {at: left for at, left in enumerate(partitions.settle(wanted)) if left}
+        _check_count(len(unsettled), root, filters)
+        files = [listed[at] for at in unsettled]
+        names = [*columns, *(condition.column for condition in conditions_of(wanted))]
+        reader = FooterReader({name.casefold() for name in names}, keep_all)
+        footers = map_requests(reader, files, remote=not all(file.local for file in files))
+
+        distinct: dict[tuple, Variant] = {}
+        variants = []
+        for at, file, footer in zip(unsettled, files, footers, strict=True):
+            keys = partitions.inner_keys[at], tuple(partitions.values[at])
+            variant = Variant(file.origin, footer.shape, *keys)
+            variants.append(distinct.setdefault((id(footer.shape), keys), variant))
+        layout = Layout(list(distinct.values()), partitions.type_of)
+        for variant, column in itertools.product(distinct.values(), columns):
+            layout.require(column, variant)
+        used_field = cache(layout.used_field)
+        self.schema = pa.schema(map(used_field, dict.fromkeys(columns)))
+        self.passthrough_schema = (
+            layout.whole_schema(_index_matters(footers)) if keep_all else pa.schema([])
+        )
+
+        @cache
+        def recipe(variant: Variant, left: Filter) -> Recipe:
+            for condition in conditions_of(left):
+                layout.require(condition.column, variant)
+                if not pa.types.is_null(kind := used_field(condition.column).type):
+                    operands(condition, kind)  # a bad value is an error before any work
+            names = [*columns, *(condition.column for condition in conditions_of(left))]
+            used = {name: layout.slot(used_field(name), variant) for name in names}
+            whole = tuple(layout.slot(field, variant) for field in self.passthrough_schema)
+            return Recipe(used, whole, self.passthrough_schema, left)
+
+        self._parts = [
+            _Part(listed[at], footer, recipe(variant, left), partitions.values[at])
+            for (at, left), footer, variant in zip(
+                unsettled.items(), footers, variants, strict=True
+            )
+        ]
+        self.rows = sum(part.rows for part in self._parts)
+        self.files = [file.url for file in files]
+        self.newest = datetime.fromtimestamp(max(file.modified for file in files), UTC)
+        self._cuts: dict[int, tuple[ParquetChunk, ...]] = {}
+
+    def chunks(self, rows: int) -> Sequence[ParquetChunk]:
+        if rows not in self._cuts:  # each pass asks afresh, mostly for the last cut
+            self._cuts = {rows: tuple(chunk for part in self._parts for chunk in part.cut(rows))}
+        return self._cuts[rows]
+
+
+def passthrough(chunks: Iterable[Chunk]) -> Iterator[pa.Table]:
+    """Yield every column of these query chunks, in bounded tables of `passthrough_schema`."""
+    held: list[pa.Table] = []
+    size = 0
+    for chunk in chunks:
+        for table in cast(ParquetChunk, chunk).read_whole():
+            held.append(table)
+            size += table.nbytes
+            if size >= BATCH_BYTES // 2:  # small tables would make small row groups
+                yield pa.concat_tables(held)
+                held, size = [], 0
+    if held:
+        yield pa.concat_tables(held)
+
+
+def _check_count(files: int, root: str, filters: Sequence[Any]) -> None:
+    where = redact(root) or "the input"
+    if not files:
+        raise InputError(
+            f"No training row is left after `filters`: no partition of {where} passes "
+            f"{list(filters)!r}. Check the filters and the date."
+        )
+    if files > MAX_FILES:
+        raise InputError(
+            f"There are {files:,} files in {where}, and the limit is {MAX_FILES:,}. "
+            "Filter on a partition column, or compact them into larger files."
+        )
+
+
+def _index_matters(footers: Sequence[Footer]) -> bool:
+    """Whether range indexes must be written out: pandas numbers plain rows 0, 1, 2 by itself."""
+    return any(
+        not footer.index.default if footer.index else footer.shape.pandas.index_columns
+        for footer in footers
+        if footer.shape.pandas
+    )
+
+
+@dataclass
+class _Part:
+    """One file of the table."""
+
+    file: DataFile
+    footer: Footer
+    recipe: Recipe
+    partition: Partition
+
+    def __post_init__(self) -> None:
+        sizes = np.array(self.footer.group_rows, np.int64)
+        if self.recipe.filter != EVERYTHING:
+            sizes *= evaluate(self.recipe.filter, self._may_hold)
+        self._sizes = sizes.tolist()  # 0 for a row group that need not be read
+        self.rows = sum(self._sizes)
+
+    def cut(self, rows: int) -> Iterator[ParquetChunk]:
+        """Pack whole row groups into chunks, and split evenly those that are too large."""
+        footer, first_row = self.footer, 0
+        for run in _runs(footer.group_rows, rows):
+            groups = tuple(group for group in run if self._sizes[group])
+            total = sum(self._sizes[group] for group in groups)
+            pieces = -(-total // rows)
+            for piece in range(pieces):
+                start, stop = total * piece // pieces, total * (piece + 1) // pieces
+                index = footer.index and footer.index._replace(
+                    values=footer.index.values[first_row + start : first_row + stop]
+                )
+                yield ParquetChunk(
+                    file=self.file,
+                    footer_digest=footer.digest,
+                    recipe=self.recipe,
+                    partition=self.partition,
+                    groups=groups,
+                    start=start,
+                    rows=stop - start,
+                    bounds=self._bounds(groups),
+                    row_bytes=footer.row_bytes,
+                    index=index,
+                )
+            first_row += sum(footer.group_rows[group] for group in run)
+
+    def _ranges(self, column: str) -> np.ndarray | None:
+        slot = self.recipe.used[column]
+        return self.footer.ranges.get(slot.name) if slot.name and slot.stored else None
+
+    def _may_hold(self, condition: Condition) -> np.ndarray:
+        ranges, kind = self._ranges(condition.column), self.recipe.used[condition.column].field.type
+        if ranges is None or pa.types.is_null(kind):
+            return np.ones(len(self.footer.group_rows), bool)
+        return condition.may_hold(kind, ranges[:, 0], ranges[:, 1])
+
+    def _bounds(self, groups: Sequence[int]) -> dict[str, tuple[float, float]]:
+        bounds = {}
+        for column in self.recipe.used if self.recipe.filter == EVERYTHING else ():
+            if (ranges := self._ranges(column)) is not None:
+                found = [ranges[group].tolist() for group in groups]
+                if all(low <= high and nulls == 0 for low, high, nulls in found):
+                    bounds[column] = min(each[0] for each in found), max(each[1] for each in found)
+        return bounds
+
+
+def _runs(sizes: Sequence[int], most: int) -> Iterator[range]:
+    """Yield runs of consecutive items that total at most `most`, or else are one item."""
+    first, total = 0, 0
+    for at, size in enumerate(sizes):
+        if total and total + size > most:
+            yield range(first, at)
+            first, total = at, 0
+        total += size
+    yield range(first, len(sizes))

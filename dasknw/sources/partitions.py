@@ -1,0 +1,99 @@
+"""Hive partitions: folders named `key=value` that stand for a constant column."""
+
+import re
+from collections.abc import Iterable, Sequence
+from urllib.parse import unquote
+
+import pyarrow as pa
+
+from dasknw.sources.filters import Condition, Filter, conditions_of, settle
+from dasknw.sources.schemas import Spelling
+
+Partition = dict[str, str | None]
+
+_NULLS = {"__HIVE_DEFAULT_PARTITION__", "NULL"}
+_INTEGER = r"0|-?[1-9][0-9]*"
+_DATE = r"[0-9]{4}-[0-9]{2}-[0-9]{2}"
+_TIME = rf"{_DATE}[ T][0-9]{{2}}:[0-9]{{2}}(:[0-9]{{2}}(\.[0-9]+)?)?"
+_ZONED = rf"{_TIME}(Z|[+-][0-9]{{2}}(:?[0-9]{{2}})?)"
+# Only a number's plain spelling counts, so that 007 and 1.10 stay labels.
+_FRACTION = r"-?(0|[1-9][0-9]{0,14})(\.(0|[0-9]*[1-9])|(\.[0-9]+)?[eE][+-][0-9]+)?"
+_SPELLINGS = [
+    (_INTEGER, pa.int64()),
+    (_FRACTION, pa.float64()),
+    ("(?i)true|false", pa.bool_()),
+    (_DATE, pa.date32()),
+    (_TIME, pa.timestamp("us")),
+    (_TIME, pa.timestamp("ns")),
+    (_ZONED, pa.timestamp("us", "UTC")),
+    (_ZONED, pa.timestamp("ns", "UTC")),
+]
+
+
+class Partitions:
+    """The partitions of a table's files. Types come from all of them, before any is pruned."""
+
+    def __init__(self, urls: Sequence[str], root: str) -> None:
+        self.values = [_parse(url) for url in urls]
+        self.inner_keys = [tuple(_parse(url[len(root) :])) for url in urls]
+        self._types: dict[str, pa.DataType] = {}
+
+    def type_of(self, key: str) -> pa.DataType:
+        if key not in self._types:
+            self._types[key] = _spelt_type(
+                value
+                for partition in self.values
+                for name, value in partition.items()
+                if name.casefold() == key.casefold()
+            )
+        return self._types[key]
+
+    def settle(self, wanted: Filter) -> list[Filter]:
+        """Return for each file what is left of the filter once its folders have had their say."""
+        known: list[dict[Condition, bool]] = [{} for _ in self.values]
+        key = Spelling(set(self.inner_keys)).key
+        for condition in conditions_of(wanted):
+            texts = {
+                at: self.values[at][name]
+                for at, names in enumerate(self.inner_keys)
+                for name in names
+                if key(name) == key(condition.column)
+            }
+            if texts:
+                outcomes = condition.holds(self._comparable(condition, list(texts.values())))
+                for at, outcome in zip(texts, outcomes, strict=True):
+                    known[at][condition] = outcome
+        return [settle(wanted, outcomes) for outcomes in known]
+
+    def _comparable(self, condition: Condition, texts: list[str | None]) -> pa.Array:
+        kind = self.type_of(condition.column)
+        if pa.types.is_null(kind):
+            return pa.nulls(len(texts))
+        # Folders such as month=03 hold labels, but a filter that gives a number means a number.
+        padded = kind == pa.string() and all(text.isdecimal() for text in texts if text is not None)
+        return pa.array(texts).cast(pa.float64() if padded and condition.numeric else kind)
+
+
+def _parse(path: str) -> Partition:
+    """Return the keys and values that the folders above this file spell."""
+    pairs = (folder.partition("=") for folder in path.split("/")[:-1])
+    return {
+        unquote(key): None if value in _NULLS else unquote(value)
+        for key, equals, value in pairs
+        if key and equals
+    }
+
+
+def _spelt_type(values: Iterable[str | None]) -> pa.DataType:
+    """Return the type that all these values spell, or else text."""
+    texts = list({value for value in values if value is not None})
+    if not texts:
+        return pa.null()
+    for spelling, candidate in _SPELLINGS:
+        if all(re.fullmatch(spelling, text) for text in texts):
+            try:
+                pa.array(texts).cast(candidate)
+            except pa.ArrowInvalid:  # out of range, like 2024-13-45
+                continue
+            return candidate
+    return pa.string()

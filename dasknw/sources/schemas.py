@@ -1,0 +1,91 @@
+"""Makes files agree: which names are the same column, and which type holds all its values."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+import pyarrow as pa
+from pyarrow import types
+
+from dasknw.errors import InputError
+
+
+class Spelling:
+    """Names that differ only in case are one column, unless some file has both."""
+
+    def __init__(self, names_by_file: Iterable[Iterable[str]]) -> None:
+        self._clashing: set[str] = set()
+        for names in names_by_file:
+            counts = Counter(name.casefold() for name in set(names))
+            self._clashing.update(name for name, count in counts.items() if count > 1)
+
+    def key(self, name: str) -> str:
+        return name if name.casefold() in self._clashing else name.casefold()
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind)
+
+
+def value_type(kind: pa.DataType) -> pa.DataType:
+    return kind.value_type if types.is_dictionary(kind) else kind
+
+
+def common_type(column: str, origins: Mapping[pa.DataType, str]) -> pa.DataType:
+    """Return the type that holds each of these types, which come with a file that has them."""
+    (common, first), *others = origins.items()
+    for other, origin in others:
+        wider = _widen(common, other)
+        if wider is None:
+            zones = types.is_timestamp(common) and types.is_timestamp(other)
+            cause = "Times with a zone and times without one cannot be compared. " * zones
+            raise InputError(
+                f"Column {column!r} is {next(iter(origins))} in {first} but {other} in {origin}. "
+                f"{cause}Rewrite the files with one type."
+            )
+        common = wider
+    return common
+
+
+def _widen(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
+    if types.is_null(one) or types.is_null(other):
+        return other if types.is_null(one) else one
+    if types.is_dictionary(one) and types.is_dictionary(other):
+        values = _widen(one.value_type, other.value_type)
+        return values and pa.dictionary(pa.int32(), values, one.ordered and other.ordered)
+    pair = one, other = value_type(one), value_type(other)
+    if one == other:
+        return one
+    if all(map(is_text, pair)):
+        return pa.large_string()
+    if any(map(types.is_floating, pair)) and all(map(_is_number, pair)):
+        return pa.float64()
+    if any(map(types.is_timestamp, pair)):
+        pair = one, other = tuple(pa.timestamp("s") if types.is_date(t) else t for t in pair)
+    if all(types.is_timestamp(kind) and kind.tz for kind in pair) and one.tz != other.tz:
+        pair = tuple(pa.timestamp(kind.unit, "UTC") for kind in pair)
+    if any(map(types.is_decimal, pair)):
+        pair = tuple(pa.decimal128(20) if types.is_integer(kind) else kind for kind in pair)
+    schemas = [pa.schema([("column", kind)]) for kind in pair]
+    try:
+        return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+    except pa.ArrowException:
+        return None
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    return types.is_integer(kind) or types.is_floating(kind) or types.is_decimal(kind)
+
+
+def conform(values: pa.Array, field: pa.Field, origin: str) -> pa.Array:
+    """Give one file's values the type that all files share, rounding nothing."""
+    if values.type == field.type:
+        return values
+    if values.null_count == len(values):
+        return pa.nulls(len(values), field.type)
+    try:
+        return values.cast(field.type)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+        raise InputError(
+            f"Column {field.name!r} in {origin} is {values.type}, and does not fit {field.type}, "
+            f"which the other files need: {error}. Rewrite the files with one type."
+        ) from None

@@ -1,0 +1,57 @@
+"""What a footer's statistics prove about a column."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyarrow import types
+
+_NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+_DAY = 86_400 * 10**9
+_UNKNOWN = math.nan, math.nan
+
+
+def nanoseconds_per_unit(kind: pa.DataType) -> int | None:
+    """Return the length of one tick of a time as Parquet stores it; None for other types."""
+    if types.is_timestamp(kind) or types.is_duration(kind):
+        return _NANOSECONDS[kind.unit]
+    return _DAY if types.is_date(kind) else None
+
+
+def all_null(groups: Sequence[pq.RowGroupMetaData], leaf: int) -> bool:
+    return all(_nulls(group.column(leaf).statistics) == group.num_rows for group in groups)
+
+
+def value_ranges(groups: Sequence[pq.RowGroupMetaData], leaf: int, kind: pa.DataType) -> np.ndarray:
+    """Return (low, high, nulls) for each row group, NaN where unknown. Times are in nanoseconds.
+
+    A range says nothing about NaN values, which writers leave out of it.
+    """
+    found = [group.column(leaf).statistics for group in groups]
+    return np.array([(*_range(each, kind), _nulls(each)) for each in found], float).reshape(-1, 3)
+
+
+def _nulls(found: pq.Statistics | None) -> float:
+    return found.null_count if found is not None and found.has_null_count else math.nan
+
+
+def _range(found: pq.Statistics | None, kind: pa.DataType) -> tuple[float, float]:
+    if found is None or not found.has_min_max:
+        return _UNKNOWN
+    if types.is_float32(kind) or types.is_float64(kind):
+        low, high = found.min_raw, found.max_raw
+        return (low, high) if low <= high else _UNKNOWN  # old writers store NaN here
+    scale = 1 if types.is_integer(kind) else nanoseconds_per_unit(kind)
+    if not scale or found.physical_type not in ("INT32", "INT64"):
+        return _UNKNOWN
+    low, high = found.min_raw * scale, found.max_raw * scale
+    if types.is_unsigned_integer(kind):  # raw values are signed
+        low, high = low % 2**kind.bit_width, high % 2**kind.bit_width
+    return _round(low, -math.inf), _round(high, math.inf)
+
+
+def _round(integer: int, towards: float) -> float:
+    nearest = float(integer)
+    return nearest if nearest == integer else math.nextafter(nearest, towards)

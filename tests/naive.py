@@ -32,8 +32,9 @@ UNBOUNDED = {  # log K and its derivative
 def score(train, query, *, target, fall_back=True, **options):
     """Return the result columns for the rows of the DataFrame `query`.
 
-    Without `fall_back` the degree asked for is used however shaky the fit is, and a column
-    `condition` gives the factor by which the normal equations would magnify rounding.
+    Without `fall_back` the degree asked for is used however shaky the fit is, and two columns
+    say how close the calls are: `condition`, by which the normal equations magnify rounding,
+    and `surplus`, the logarithm of `kernel_mass` over the mass that counts as extrapolated.
     """
     targets = [target] if isinstance(target, str) else list(target)
     frames = [Regression(train, name, **options).score(query, fall_back) for name in targets]
@@ -229,7 +230,8 @@ class Regression:
         names = ["prediction", "status", "kernel_mass"]
         names += UNCERTAINTY if self.interval else []
         names += [f"gradient_{name}" for name in self.axes] if self.gradient else []
-        return pd.DataFrame(results, columns=names if fall_back else [*names, "condition"])
+        names += [] if fall_back else ["condition", "surplus"]
+        return pd.DataFrame(results, columns=names)
 
     def estimate(self, row, fall_back):
         group = self.group(row)
@@ -260,6 +262,7 @@ class Regression:
             "ok": True,
         }
         result = {"status": next(filter(statuses.get, statuses)), "kernel_mass": np.exp(log_mass)}
+        result["surplus"] = log_mass - least_mass
         if fit is None:
             return result | {"condition": np.inf}
         result |= {"prediction": fit.value, "condition": fit.condition}

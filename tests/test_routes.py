@@ -1,0 +1,315 @@
+"""Every route against the reference, for every option that it serves."""
+
+import math
+from fractions import Fraction
+
+import naive
+import numpy as np
+import pandas as pd
+import pytest
+import support
+from support import COMPACT, GAUSSIAN, INTERFACES, LINEAR, PAIRWISE, assert_matches_reference
+
+from dasknw.engine.planning import make_plan
+from dasknw.engine.scoring import execute
+from dasknw.errors import DasknwError, InputError
+
+SIZES = ("small", "medium", "large", "huge")
+START = pd.Timestamp("2024-03-01")
+
+
+def table(rows, seed):
+    """Rows with a column of every kind, dense enough for summaries to be worth making."""
+    rng = np.random.default_rng(seed)
+    frame = pd.DataFrame(rng.random((rows, 12)), columns=list("abcdefghijkl"))
+    when = START + pd.to_timedelta(rng.integers(20 * 86400 * 10**9, size=rows))
+    frame = frame.assign(
+        count=rng.integers(12, size=rows),
+        level=rng.integers(8, size=rows),
+        hour=rng.uniform(0, 24, rows),
+        lat=rng.uniform(59, 61, rows),
+        lon=(rng.uniform(178, 182, rows) + 180) % 360 - 180,  # across the date line
+        when=when,
+        zoned=when.tz_localize("UTC").tz_convert("Asia/Tokyo").as_unit("ms"),
+        day=when.date,
+        wait=when - START,
+        shop=rng.choice(["north", "south", "east"], rows),
+        open=rng.random(rows) < 0.6,
+        code=rng.choice([7, 70, 700], rows),
+        size=rng.choice(SIZES, rows),
+        w=rng.exponential(size=rows) * (rng.random(rows) < 0.9),
+    )
+    shape = np.sin(6 * frame.a) + frame.b * frame.c + np.cos(frame.hour / 24 * 2 * np.pi)
+    trend = frame.wait.dt.days / 10 + frame.lat + frame["count"] / 6 + (frame.shop == "east")
+    y = shape + trend + rng.normal(0, 0.3, rows)
+    return frame.assign(y=y, z=1e3 * (frame.b - frame.a**2) + rng.normal(0, 50, rows))
+
+
+TRAIN = table(3000, 0)
+TRAIN.loc[::17, "y"] = np.nan
+TRAIN.loc[::5, "z"] = np.nan
+TRAIN.loc[[3, 400, 2999], "a"] = np.nan, np.inf, -np.inf
+TRAIN.loc[8, ["shop", "w"]] = None
+FEW = TRAIN[:150]  # for functions that run in the interpreter
+
+QUERY = table(24, 1).drop(columns=["y", "z", "w"])
+QUERY.loc[:3, "a"] = np.nan, np.inf, -0.2, 3.0
+QUERY.loc[4:5, "shop"] = "west", None
+QUERY.loc[6, list("abc")] = TRAIN.loc[1, list("abc")]
+QUERY.loc[7, "when"] = START - pd.Timedelta(days=1)
+
+LINE = {"features": ["a"], "bandwidth": 0.05}
+PLANE = {"features": ["a", "b"], "bandwidth": {"a": 0.1, "b": 0.25}}
+SPACE = {"features": ["a", "b", "c"], "bandwidth": 0.3}
+TIME = {"features": ["when"], "bandwidth": {"when": "36h"}}
+CLOCK = {"features": ["hour"], "bandwidth": 2.0, "periodic": {"hour": 24}}
+GLOBE = {"features": ["lat", "lon"], "geo": ["lat", "lon"], "bandwidth": {"geo": "25km"}}
+SHOPS = {"features": ["a", "shop"], "bandwidth": {"a": 0.05, "shop": 0.2}}
+TIED = {"features": ["count", "level"], "bandwidth": 2.0}
+ALL = {"gradient": True, "interval": 0.9}
+BOTH = {"target": ["y", "z"]}
+WEIGHED = {"weight": "w"}
+ROUND = {"kernel": "epanechnikov"}
+
+
+def widths(**bandwidth):
+    return {"features": list(bandwidth), "bandwidth": bandwidth}
+
+
+CASES = {
+    "line": (GAUSSIAN, LINE),
+    "plane": (GAUSSIAN + INTERFACES, PLANE),
+    "space": (GAUSSIAN, SPACE),
+    "twelve features": (GAUSSIAN[:3], {"features": list("abcdefghijkl"), "bandwidth": 0.4}),
+    "narrow": (GAUSSIAN, PLANE | {"bandwidth": 0.002}),
+    "broad": (GAUSSIAN, PLANE | {"bandwidth": 500.0}),
+    "weights": (GAUSSIAN, PLANE | WEIGHED),
+    "targets": (GAUSSIAN + INTERFACES, PLANE | BOTH),
+    "groups": (GAUSSIAN + INTERFACES, PLANE | {"by": ["shop", "open"]}),
+    "tied": (GAUSSIAN, TIED),
+    "tied, all columns": (LINEAR, TIED | ALL | WEIGHED),
+    "all columns": (GAUSSIAN, PLANE | ALL | WEIGHED),
+    "ignored feature": (GAUSSIAN, widths(a=0.05, b=math.inf)),
+    # Polynomials
+    "linear line": (LINEAR, LINE | ALL | {"degree": 1}),
+    "linear space": (LINEAR, SPACE | ALL | {"degree": 1}),
+    "linear plane": (LINEAR + INTERFACES, PLANE | ALL | WEIGHED | BOTH | {"degree": 1}),
+    "linear in an ignored feature": (LINEAR, widths(a=0.05, b=math.inf) | ALL | {"degree": 1}),
+    "least squares": (PAIRWISE, PLANE | {"bandwidth": math.inf, "degree": 1}),
+    "quadratic": (PAIRWISE, PLANE | ALL | WEIGHED | {"degree": 2}),
+    "quadratic, narrow": (PAIRWISE, PLANE | ROUND | {"bandwidth": 0.025, "degree": 2}),
+    # Kernels
+    **{f"{kernel} line": (COMPACT, LINE | ALL | {"kernel": kernel}) for kernel in naive.COMPACT},
+    **{
+        f"{kernel} plane": (COMPACT, PLANE | {"kernel": kernel, "bandwidth": 0.4})
+        for kernel in ["epanechnikov", "biweight", "uniform"]
+    },
+    "tricube plane": (PAIRWISE, PLANE | ALL | {"kernel": "tricube"}),
+    "exponential": (PAIRWISE, PLANE | ALL | {"kernel": "exponential"}),
+    "compact space": (COMPACT, SPACE | ROUND | {"bandwidth": 0.6}),
+    "compact linear line": (COMPACT, LINE | ALL | {"kernel": "tricube", "degree": 1}),
+    "compact linear plane": (COMPACT, PLANE | ALL | ROUND | WEIGHED | BOTH | {"degree": 1}),
+    "compact groups": (COMPACT, PLANE | ROUND | {"by": ["shop"]}),
+    "compact time": (COMPACT, TIME | ROUND),
+    "compact clock": (COMPACT, CLOCK | ROUND),
+    "compact lattice": (COMPACT, TIED | {"kernel": "uniform", "bandwidth": 5.0}),
+    # Metrics
+    "manhattan": (PAIRWISE, PLANE | ALL | {"metric": "manhattan"}),
+    "chebyshev": (PAIRWISE, PLANE | ALL | ROUND | {"metric": "chebyshev"}),
+    "minkowski": (PAIRWISE, PLANE | ALL | {"metric": "minkowski", "p": 3.0}),
+    "cosine": (PAIRWISE, SPACE | ALL | {"metric": "cosine", "bandwidth": 0.02}),
+    "cosine, zero vectors": (PAIRWISE, TIED | {"metric": "cosine", "bandwidth": 0.02}),
+    "mahalanobis": (GAUSSIAN[:3], {"features": ["a", "hour"], "metric": "mahalanobis"}),
+    "mahalanobis, linear": (PAIRWISE, SPACE | ALL | {"metric": "mahalanobis", "degree": 1}),
+    # Kinds of feature
+    "timestamps": (GAUSSIAN + INTERFACES, TIME | ALL),
+    "timestamps, linear": (LINEAR, TIME | ALL | {"degree": 1}),
+    "zoned timestamps": (LINEAR, widths(zoned="36h") | ALL),
+    "dates": (LINEAR + INTERFACES, widths(day="2d") | ALL),
+    "durations": (LINEAR, widths(wait="36h", a=0.2) | ALL),
+    "periodic": (GAUSSIAN + INTERFACES, CLOCK | ALL),
+    "periodic, linear": (LINEAR, CLOCK | widths(hour=3.0, a=0.2) | ALL | {"degree": 1}),
+    "periodic, quadratic": (PAIRWISE, CLOCK | ALL | {"degree": 2}),
+    "periodic time": (LINEAR, widths(when="2h") | ALL | {"periodic": {"when": "24h"}}),
+    "geo": (GAUSSIAN + INTERFACES, GLOBE | ALL),
+    "geo, linear": (LINEAR, GLOBE | ALL | {"degree": 1}),
+    "labels": (LINEAR + INTERFACES, SHOPS),
+    "labels, linear": (LINEAR, SHOPS | ALL | {"degree": 1}),
+    "labels that must match": (LINEAR, widths(a=0.05, shop=0.0)),
+    "labels that do not matter": (LINEAR, widths(a=0.05, shop=1.0)),
+    "labels alone": (PAIRWISE, widths(shop=0.1, open=0.5)),
+    "numbers as labels": (LINEAR, widths(a=0.05, code=0.3) | {"categorical": ["code"]}),
+    "integer levels": (LINEAR, widths(a=0.1, level=0.4) | {"ordinal": {"level": ()}}),
+    "text levels": (LINEAR + INTERFACES, widths(a=0.1, size=0.4) | {"ordinal": {"size": SIZES}}),
+    "past": (PAIRWISE + INTERFACES, TIME | {"past_only": "when"}),
+    "past, not a feature": (PAIRWISE, LINE | {"past_only": "day", "by": ["shop"]}),
+    # Neighbours
+    "neighbors": (PAIRWISE + INTERFACES, PLANE | {"neighbors": 20}),
+    "neighbors, all columns": (PAIRWISE, PLANE | ALL | ROUND | {"neighbors": 40}),
+    "neighbors, linear": (PAIRWISE, LINE | ALL | ROUND | {"neighbors": 40, "degree": 1}),
+    "neighbors that weigh": (PAIRWISE, widths(a=1.0, shop=0.0) | WEIGHED | {"neighbors": 9}),
+    "neighbors by target": (PAIRWISE, PLANE | BOTH | {"neighbors": 5}),
+    "neighbors in the past": (PAIRWISE, TIME | {"neighbors": 5, "past_only": "when"}),
+    "neighbors, too few": (PAIRWISE, PLANE | {"neighbors": 2000, "by": ["shop"]}),
+    "neighbors at radius zero": (PAIRWISE, TIED | {"neighbors": 3}),
+    "neighbors on the edge": (PAIRWISE, PLANE | ROUND | {"neighbors": 1}),
+    "neighbors with ties": (PAIRWISE, TIED | {"neighbors": 50, "kernel": "uniform"}),
+}
+
+
+def options_of(case):
+    return {"target": "y", "bandwidth": 0.4} | CASES[case][1]
+
+
+def ways_of(*cases):
+    return [(case, way) for case in cases for way in CASES[case][0]]
+
+
+@pytest.mark.filterwarnings("ignore:.*[sS]kipp")
+@pytest.mark.parametrize(("case", "way"), ways_of(*CASES))
+def test_result_matches_the_reference(case, way):
+    assert_matches_reference(way, TRAIN, QUERY, **options_of(case))
+
+
+@pytest.mark.parametrize("tol", [0, 1e-4, 1e-2])
+@pytest.mark.parametrize(
+    ("case", "route"), ways_of("space", "twelve features", "linear line", "biweight plane")
+)
+def test_other_tolerances_are_met(case, route, tol):
+    # A tolerance of zero forbids series and cancellation, so the planner must look elsewhere.
+    route = "auto" if tol == 0 and route not in PAIRWISE else route
+    assert_matches_reference(route, TRAIN, QUERY, tol=tol, **options_of(case))
+
+
+@pytest.mark.parametrize(("case", "route"), ways_of("space", "linear line", "biweight plane"))
+def test_a_route_vouches_for_ordinary_queries_itself(case, route):
+    plan = make_plan(*support.prepare(TRAIN, QUERY[8:], route=route, **options_of(case)))
+    assert plan.describe()["route"] == route
+    assert execute(plan, lambda *_: None).recomputed == 0
+
+
+@pytest.mark.parametrize(
+    ("route", "case"),
+    [
+        ("products", "manhattan"),
+        ("products", "neighbors"),
+        ("moments", "plane"),
+        ("moments", "tricube plane"),
+        ("cells", "exponential"),
+        ("cells", "twelve features"),
+        ("cells", "past"),
+    ],
+)
+def test_a_forced_route_refuses_what_it_cannot_serve(route, case):
+    with pytest.raises(InputError, match=route):
+        support.score(route, TRAIN, QUERY, **options_of(case))
+
+
+def cauchy(u):
+    return 1 / (1 + u * u)
+
+
+def cosine_bell(u):
+    if u >= 1:
+        return 0.0
+    return math.cos(math.pi * u / 2)
+
+
+def ring(u):
+    """Heaviest away from the query, so that no nearer row bounds a farther one."""
+    return math.exp(-((u - 3) ** 2))
+
+
+def rational(u):
+    """Numba knows nothing of fractions."""
+    return float(1 / (1 + Fraction(u) ** 4))
+
+
+def stretched(p, q):
+    return ((p[0] - q[0]) ** 2 + 4 * (p[1] - q[1]) ** 2) ** 0.5
+
+
+def canberra(p, q):
+    total = 0.0
+    for axis in range(len(p)):
+        if p[axis] != q[axis]:
+            total += math.fabs(p[axis] - q[axis]) / (abs(p[axis]) + abs(q[axis]))
+    return total
+
+
+def vectorised(p, q):
+    return np.sqrt(np.sum((p - q) ** 2))
+
+
+def rational_distance(p, q):
+    return float(sum(abs(Fraction(a) - Fraction(b)) for a, b in zip(p, q, strict=True)))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"kernel": cauchy},
+        {"kernel": cauchy, "gradient": True},
+        {"kernel": cauchy, "degree": 1, "neighbors": 10, **ALL},
+        {"kernel": cosine_bell},
+        {"kernel": ring},
+        {"kernel": rational},
+        {"metric": stretched},
+        {"metric": stretched, "gradient": True},
+        {"metric": stretched, "degree": 1, "neighbors": 10, **ALL},
+        {"metric": canberra, **ROUND},
+        {"metric": vectorised},
+        {"metric": rational_distance},
+        {"metric": rational_distance, "kernel": cauchy, "neighbors": 10},
+    ],
+    ids=lambda options: "-".join(getattr(v, "__name__", k) for k, v in options.items()),
+)
+def test_users_functions_match_the_reference(options):
+    options = PLANE | {"target": "y", "bandwidth": 0.2} | options
+    assert_matches_reference("auto", FEW, QUERY[:10], **options)
+
+
+@pytest.mark.parametrize("way", INTERFACES)
+def test_users_functions_pass_through_each_interface(way):
+    options = PLANE | {"target": "y", "bandwidth": 0.2, "kernel": cauchy, "metric": stretched}
+    assert_matches_reference(way, FEW.dropna()[3:], QUERY[:10], **options)
+
+
+def test_closures_that_share_code_keep_their_own_values():
+    def power(exponent):
+        return lambda u: 1 / (1 + u**exponent)
+
+    for exponent in (2.0, 6.0):
+        assert_matches_reference("auto", FEW, QUERY, target="y", kernel=power(exponent), **PLANE)
+
+
+def refuse(u):
+    if u > 1:
+        raise ValueError("too far for me")
+    return 1.0
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"kernel": lambda u: 1 - u}, "kernel"),
+        ({"kernel": lambda u: math.nan}, "kernel"),
+        ({"kernel": lambda u: float(1 - Fraction(u))}, "kernel"),
+        ({"metric": lambda p, q: p[0] - q[0]}, "metric"),
+        ({"kernel": refuse}, "too far for me"),
+        ({"metric": lambda p, q: refuse(9 * abs(p[0] - q[0]))}, "too far for me"),
+    ],
+)
+def test_a_faulty_function_is_an_error_and_never_a_number(options, message):
+    with pytest.raises((DasknwError, ValueError), match=message):
+        support.score("auto", FEW, QUERY, target="y", **PLANE | {"bandwidth": 0.2} | options)
+
+
+@pytest.mark.parametrize("column", ["prediction", "kernel_mass", "gradient_a", "std_error"])
+def test_the_comparison_notices_a_small_fault(column):
+    options = options_of("all columns")
+    result = naive.score(TRAIN, QUERY, **options)
+    support.assert_promise_kept(result, TRAIN, QUERY, **options)
+    result.loc[10, column] *= 1 + (1e-8 if column == "prediction" else 1e-2)
+    with pytest.raises(AssertionError):
+        support.assert_promise_kept(result, TRAIN, QUERY, **options)

@@ -1,0 +1,210 @@
+"""Turns merged sums into result columns, and finds the queries that they cannot vouch for."""
+
+import math
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+
+from dasknw.model import kernels, results
+from dasknw.model.encoding import Queries
+from dasknw.model.fit import EXP_ERRORS, Fit
+from dasknw.model.shape import Term, monomials
+from dasknw.model.solve import Solution, solve
+from dasknw.model.student import half_width
+from dasknw.model.sums import MASS, SHIFT, SLACK, SQUARE_SLACK, Sums
+
+Quantities = dict[str, np.ndarray]  # each (targets, queries)
+_BATCH_VALUES = 1 << 17  # so that a batch's arrays stay in cache
+_NO_FREEDOM = 1e-9  # a smaller share of the mass left for residuals is lost in rounding
+
+
+@dataclass(frozen=True)
+class Draft:
+    quantities: Quantities
+    doubtful: np.ndarray  # positions of the queries to compute again, strictly
+
+    def mended(self, strict: "Draft") -> "Draft":
+        quantities = {name: values.copy() for name, values in self.quantities.items()}
+        for name, values in quantities.items():
+            values[:, self.doubtful] = strict.quantities[name]
+        return Draft(quantities, self.doubtful)
+
+
+def finish(fit: Fit, queries: Queries, sums: Sums, vouch: bool, internals: bool) -> Draft:
+    """`internals` adds `leverage` (a row's share of the fit at its own place, per unit of its
+    weight and of K(0)) and `radius` (of a window set by neighbours)."""
+    names = results.quantities(fit.options, fit.encoder.variables) + ["leverage", "radius"] * internals
+    count = len(queries.rows)
+    size = (fit.layout.targets, count)
+    found = {name: np.full(size, np.nan) for name in names} | {"status": np.empty(size, np.uint8)}
+    doubtful = np.zeros(count, bool)
+    step = max(256, _BATCH_VALUES // max(sums.values.shape[1], fit.layout.coordinates**2 * fit.options.gradient))
+    with np.errstate(all="ignore"):
+        for start in range(0, count, step):
+            part = slice(start, start + step)
+            batch = _Batch(fit, queries.rows[part], sums.values[part])
+            out = {name: values[:, part] for name, values in found.items()}
+            doubtful[part] = batch.fill(out, vouch)
+    found["status"][:, queries.unseen] = results.UNSEEN_CATEGORY
+    found["status"][:, queries.missing] = results.MISSING_FEATURE
+    found["kernel_mass"][:, queries.missing] = np.nan
+    return Draft(found, queries.live[doubtful[queries.live]] if vouch else queries.live[:0])
+
+
+def columns(fit: Fit, queries: Queries, draft: Draft) -> results.Result:
+    found = draft.quantities
+    if queries.steps is not None:
+        count = queries.steps.shape[1]
+        moved = found["prediction"][:, count:].reshape(fit.layout.targets, len(queries.steps), 2, count)
+        found = {name: values[:, :count] for name, values in found.items()}
+        for index, name in enumerate(fit.encoder.geometry.steps()):
+            found[f"gradient_{name}"] = (moved[:, index, 0] - moved[:, index, 1]) / queries.steps[index]
+    return {
+        results.column_name(name, target, fit.options): values[index]
+        for index, target in enumerate(fit.encoder.targets)
+        for name, values in found.items()
+    }
+
+
+class _Batch:
+    def __init__(self, fit: Fit, rows: np.ndarray, sums: np.ndarray) -> None:
+        self.fit, self.shape, self.rows, self.sums = fit, fit.shape, rows, sums.T.copy()
+        group = np.zeros(1, np.intp)
+        if fit.layout.grouped:
+            group = np.fmax(rows[:, fit.layout.group], 0).astype(np.intp)
+        spread = fit.spread
+        self.centre, self.deviation = fit.encoder.centres[:, group], fit.deviation[:, group]
+        self.low, self.high = spread.low[:, group], spread.high[:, group]
+        geometry = fit.encoder.geometry
+        self.tangents = None
+        if fit.options.gradient or (geometry.curved and self.shape.degree):
+            self.names, self.jacobian = geometry.jacobian(rows.T[self.shape.polynomial])
+        if geometry.curved and self.shape.degree:
+            self.tangents = self.jacobian / np.linalg.norm(self.jacobian, axis=1, keepdims=True)
+
+    def _terms(self, terms: list[list[Term]]) -> np.ndarray:
+        positions = self.shape.terms
+        return self.sums[np.array([[MASS + positions[term] for term in row] for row in terms])]
+
+    def _design(self, degree: int, squared: bool = False) -> np.ndarray:
+        basis = monomials(self.shape.polynomial, degree)
+        channel = self.fit.layout.channels - 1 if squared else 0
+        factor = "square" if squared else "kernel"
+        terms = [[Term(factor, tuple(sorted(a + b)), channel) for a in basis] for b in basis]
+        return self._tangent(self._tangent(self._terms(terms), degree).swapaxes(0, 1), degree)
+
+    def _right(self, degree: int) -> np.ndarray:
+        targets = range(1, 1 + self.fit.layout.targets)
+        basis = monomials(self.shape.polynomial, degree)
+        return self._tangent(self._terms([[Term("kernel", m, y) for y in targets] for m in basis]), degree)
+
+    def _tangent(self, sums: np.ndarray, degree: int) -> np.ndarray:
+        """Rewrite the first axis from monomials in space to monomials in the tangent plane."""
+        if self.tangents is None or not degree:
+            return sums
+        position = {m: index for index, m in enumerate(monomials(self.shape.polynomial, degree))}
+        used = [np.flatnonzero(np.nan_to_num(tangent).any(axis=1)) for tangent in self.tangents]
+        flat = monomials(range(len(self.tangents)), degree)
+        out = np.zeros((len(flat), *sums.shape[1:]))
+        for row, monomial in zip(out, flat, strict=True):
+            for axes in product(*(used[direction] for direction in monomial)):
+                weight = math.prod(self.tangents[d, a] for d, a in zip(monomial, axes, strict=True))
+                row += weight * sums[position[tuple(sorted(axes))]]
+        return out
+
+    def fill(self, out: Quantities, vouch: bool) -> np.ndarray | bool:
+        """Write each quantity at the highest degree that is stable. Return who is in doubt."""
+        fit, top = self.fit, self.shape.degree
+        unit = fit.encoder.frame.weight_unit
+        mass, scale = self.sums[MASS], np.exp2(np.maximum(self.sums[SHIFT], -2000))
+        out["kernel_mass"][:] = mass * scale * unit
+        out["status"][:] = np.where(mass > 0, out["kernel_mass"] < fit.faint, results.NO_SUPPORT)
+        if "radius" in out and self.shape.adaptive:
+            out["radius"][:] = np.where(self.rows[:, -2] < 1e299, self.rows[:, -2] ** -0.5, 0)
+        waiting, doubtful = mass > 0, np.zeros(1, bool)
+        for degree in range(top, -1, -1):
+            right = self._right(degree)
+            solution = solve(self._design(degree), right)
+            take = waiting
+            if degree:
+                allowed = max(fit.options.tol, 1e-8) * self.deviation
+                rounding = solution.rounding(self.deviation)
+                take = waiting & ((rounding <= allowed) | (np.isfinite(rounding) & (allowed == 0)))
+            found = self._quantities(solution, right, degree)
+            if "leverage" in out:
+                found["leverage"] = solution.influence[0] / (scale * unit)
+            if degree < top:
+                found["status"] = np.uint8(results.REDUCED_DEGREE)
+            elif vouch:
+                doubtful = self._doubtful(solution, found["prediction"], take)
+            for name, values in found.items():
+                np.copyto(out[name], values, where=take)
+            waiting = waiting & ~take
+            if not waiting.any():
+                break
+        return doubtful
+
+    def _doubtful(self, solution: Solution, prediction: np.ndarray, stable: np.ndarray) -> np.ndarray:
+        fit, tol = self.fit, self.fit.options.tol
+        slack = self.sums[SLACK] * (1 if self.tangents is None else 3**self.shape.degree)
+        residual = np.maximum(self.high - prediction, prediction - self.low)
+        error = solution.bound(slack, residual)
+        if self.shape.degree:
+            # Relative errors in the weights act only through the residuals.
+            leverage = np.sqrt(solution.influence[0] * self.sums[MASS])
+            error += EXP_ERRORS[self.shape.exp_degree] * leverage * (self.high - self.low)
+        share = 1.0 if self.shape.degree else 0.5
+        sure = (stable & (error <= share * tol * self.deviation)).all(axis=0)
+        sure &= slack <= 20 * tol * self.sums[MASS]
+        if fit.layout.squares:
+            sure &= self.sums[SQUARE_SLACK] <= 40 * tol * self._design(0, squared=True)[0, 0]
+        return ~sure
+
+    def _quantities(self, solution: Solution, right: np.ndarray, degree: int) -> Quantities:
+        prediction = solution.coefficients[0] + self.centre
+        if not degree:
+            prediction = np.minimum(np.maximum(prediction, self.low), self.high)
+        elif (constant := self.low == self.high).any():
+            prediction = np.where(constant, self.low, prediction)
+        found = {"prediction": prediction}
+        if self.fit.options.interval is not None:
+            found |= self._interval(solution, right, degree, prediction, self.fit.options.interval)
+        if self.fit.options.gradient and degree == self.shape.degree or self.fit.options.gradient and degree:
+            found |= self._gradient(solution, degree)
+        return found
+
+    def _interval(
+        self, solution: Solution, right: np.ndarray, degree: int, prediction: np.ndarray, level: float
+    ) -> Quantities:
+        targets, mass = self.fit.layout.targets, self.sums[MASS]
+        squares = self._design(degree, squared=True)
+        total = self._terms([[Term("kernel", (), targets + 1 + y) for y in range(targets)]])[0]
+        residual = np.maximum(total - np.einsum("itm,itm->tm", solution.coefficients, right), 0)
+        left = 1 - solution.trace(squares) / mass
+        left[left <= _NO_FREEDOM] = np.nan
+        effective = mass * mass / squares[0, 0]
+        std_dev = np.sqrt(residual / (mass * left)) * (self.high > self.low)
+        influence = solution.influence
+        std_error = std_dev * np.sqrt(np.einsum("im,ijm,jm->m", influence, squares, influence))
+        margin = std_error * half_width(level, effective * left)
+        values = effective, std_dev, std_error, prediction - margin, prediction + margin
+        return dict(zip(results.INTERVAL, values, strict=True))
+
+    def _gradient(self, solution: Solution, degree: int) -> Quantities:
+        shape, layout = self.shape, self.fit.layout
+        # A feature with no coordinate does not move the curve. Steps fill in theirs later.
+        found = {f"gradient_{name}": np.zeros(1) for name in self.fit.encoder.geometry.columns}
+        if degree:
+            slopes = solution.coefficients[1 : 1 + len(self.jacobian)]
+            if self.tangents is not None:
+                slopes = np.einsum("fcm,ftm->ctm", self.tangents, slopes)
+        elif shape.slopes and layout.axes:
+            channels = range(1 + layout.targets)
+            sums = self._terms([[shape.slope_term(a, y) for y in channels] for a in range(layout.axes)])
+            slopes = (sums[:, 1:] - sums[:, :1] * solution.coefficients[0]) / self.sums[MASS]
+        else:
+            return found
+        slopes = slopes / self.fit.widths[shape.polynomial, None, None]
+        gradients = np.einsum("fcm,ctm->ftm", self.jacobian, slopes)
+        return found | {f"gradient_{n}": values for n, values in zip(self.names, gradients, strict=True)}

@@ -1,0 +1,146 @@
+"""A regression made ready to compute: its shape, bandwidths and error budget."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from dasknw.model import kernels
+from dasknw.model.encoding import Encoder
+from dasknw.model.frame import Frame
+from dasknw.model.geometry import Geometry
+from dasknw.model.kernels import UserFunction
+from dasknw.model.profile import Profile, Spread
+from dasknw.model.shape import Layout, Shape
+from dasknw.model.variables import Variables
+from dasknw.options import Regression
+
+# The relative error of 2^t, by the degree of the polynomial that stands for it.
+EXP_ERRORS = {4: 1e-5, 7: 1.3e-10, 9: 5e-14, 11: 0.0}
+_ROUNDING = 1e-19  # a share of the mass whose loss float64 would not show
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    options: Regression
+    shape: Shape
+    encoder: Encoder
+    spread: Spread  # of its own targets, by group code
+    factors: list[float]  # of the discrete features
+    leeway: float  # the share of a query's mass that may be left out, or wrong in each weight
+    stepped: bool  # whether gradients come from differences between moved copies of the queries
+
+    @property
+    def layout(self) -> Layout:
+        return self.shape.layout
+
+    @property
+    def neighbors(self) -> int:
+        return int(self.options.neighbors or 0)
+
+    @cached_property
+    def widths(self) -> np.ndarray:
+        return np.array(self.encoder.geometry.widths, float)
+
+    @cached_property
+    def parameters(self) -> np.ndarray:
+        """For compiled code: the leeway, 1 / width or log2(factor) by column, then the widths."""
+        widths = self.encoder.geometry.widths
+        logs = [math.log2(factor) if factor else -math.inf for factor in self.factors]
+        leeway = 0.0 if self.shape.compact else self.leeway
+        return np.array([leeway, *(1 / width for width in widths), *logs, *widths])
+
+    @cached_property
+    def deviation(self) -> np.ndarray:
+        return self.spread.deviation
+
+    @cached_property
+    def faint(self) -> float:
+        """The mass of one average row three bandwidths away. Below it a query is extrapolated."""
+        rows, weight = self.spread.rows[0].sum(), self.spread.weight[0].sum()
+        return weight / max(rows, 1) * kernels.value(self.shape.kernel, 3.0) * (1 - 1e-9)
+
+    @property
+    def identity(self) -> tuple:
+        """Equal for fits whose sums are interchangeable, given one frame."""
+        return self.shape, self.encoder.identity, self.parameters.tobytes(), self.stepped
+
+    @property
+    def needs_vouching(self) -> bool:
+        """Whether pruning within the leeway might still break the promise."""
+        delicate = self.shape.degree > 0 or self.layout.squares
+        return delicate and not self.shape.compact and self.leeway > _ROUNDING
+
+    def strict(self) -> "Fit":
+        """Return this fit as it is computed for queries that no quicker way can vouch for."""
+        if not self.needs_vouching:
+            return self
+        return replace(self, leeway=_ROUNDING, shape=replace(self.shape, exp_degree=11))
+
+
+def fits_for(
+    options: Regression, variables: Variables, profile: Profile, frame: Frame, fold: str | None
+) -> list[Fit]:
+    """Return one fit for the complete targets, and one for each target with gaps of its own."""
+    bandwidths = {name: h for name, h in variables.bandwidths(options).items() if h is not None}
+    assert len(bandwidths) == len(variables.features), "bandwidths must be chosen first"
+    geometry = Geometry(
+        variables.continuous, bandwidths, options.metric, options.degree > 0, profile, frame.origins
+    )
+    discrete = sorted((f for f in variables.discrete if bandwidths[f.name] < 1), key=lambda f: f.kind)
+    categories = sum(feature.kind == "categorical" for feature in discrete)
+    kernel, metric = (f if isinstance(f, str) else UserFunction.of(f) for f in (options.kernel, options.metric))
+    if metric == "mahalanobis" or not geometry.chords:
+        metric = "euclidean"
+    analytic = isinstance(kernel, str) and metric == "euclidean" and not options.neighbors
+    curve_gradient = options.gradient and options.degree == 0
+    stepped = curve_gradient and not analytic and kernel != "uniform"
+    leeway = _leeway(options, frame.span, stepped)
+    spread = frame.aligned(profile)
+
+    complete = (spread.rows.sum(axis=1) == profile.rows).tolist()
+    sets = [[index for index, whole in enumerate(complete) if whole]]
+    sets += [[index] for index, whole in enumerate(complete) if not whole]
+    fits = []
+    for chosen in filter(None, sets):
+        layout = Layout(
+            axes=sum(geometry.chords),
+            coordinates=len(geometry.widths),
+            categories=categories,
+            ordinals=len(discrete) - categories,
+            past_only=bool(options.past_only),
+            grouped=bool(options.by),
+            folded=bool(fold),
+            targets=len(chosen),
+            squares=options.interval is not None,
+        )
+        shape = Shape(
+            layout=layout,
+            kernel=kernel,
+            metric=metric,
+            p=options.p,
+            chords=geometry.chords,
+            polynomial=geometry.polynomial,
+            degree=options.degree,
+            slopes=curve_gradient and analytic,
+            adaptive=bool(options.neighbors),
+            exp_degree=next(degree for degree, error in EXP_ERRORS.items() if error <= leeway),
+        )
+        own = spread if all(complete) else Spread(*(field[chosen] for field in spread))
+        targets, cosine = [options.target[index] for index in chosen], options.metric == "cosine"
+        encoder = Encoder(
+            variables, geometry, layout, frame, profile, discrete, targets, frame.centres[chosen], fold, cosine
+        )
+        factors = [bandwidths[feature.name] for feature in discrete]
+        fits.append(Fit(options, shape, encoder, own, factors, leeway, stepped))
+    return fits
+
+
+def _leeway(options: Regression, span: float, stepped: bool) -> float:
+    """Half of `tol` goes to rows left out, and half to error in the weights of the rest."""
+    if stepped and options.tol:
+        return _ROUNDING
+    # Slopes magnify errors. Finishing checks each query, so this margin only spares repeats.
+    margin = 1e-3 if options.degree else 1e-2 if options.gradient else 1.0
+    return options.tol / (2 * span) * margin

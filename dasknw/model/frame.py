@@ -1,0 +1,100 @@
+"""The conventions by which columns become numbers: codes, origins and centres.
+
+Any frame near the data gives the same results, so a run with a cache keeps the last run's frame
+and only appends to it. Work stored under the old frame then stays valid.
+"""
+
+import hashlib
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from dasknw.model.columns import codes
+from dasknw.model.profile import Profile, Spread, raw_values
+from dasknw.model.variables import Variables
+
+Stamp = tuple[tuple[int, ...], str]
+_EXACT_TICKS = 2**53
+
+
+@dataclass(frozen=True)
+class Frame:
+    labels: dict[str, pa.Array]  # a label's code is its position
+    groups: pa.Array | None
+    centres: np.ndarray  # (targets, groups), taken from the targets before summing
+    origins: dict[str, int]  # ticks taken from each time feature
+    weight_unit: float  # a power of two near the mean weight, so that squares stay finite
+    span: float  # at least the range of any target in any group, in standard deviations
+
+    def aligned(self, profile: Profile) -> Spread:
+        """Return the targets' statistics with groups in the order of their codes."""
+        if self.groups is None:
+            return profile.spread
+        group = codes(profile.groups, self.groups).astype(np.intp)
+        return profile.spread.pooled(group, len(self.groups))
+
+    def stamp(self, lengths: tuple[int, ...] | None = None) -> Stamp:
+        """Identify this frame, or the earlier one of these lengths that it grew from."""
+        tables = [*self.labels.values(), *([] if self.groups is None else [self.groups])]
+        lengths = lengths or (*map(len, tables), self.centres.shape[1])
+        digest = hashlib.sha256(repr((self.origins, self.weight_unit)).encode())
+        digest.update(self.centres[:, : lengths[-1]].tobytes())
+        for table, length in zip(tables, lengths, strict=False):
+            digest.update(repr(table[:length].to_pylist()).encode())
+        return lengths, digest.hexdigest()
+
+
+def frame_for(variables: Variables, profile: Profile) -> Frame:
+    spread = profile.spread
+    deviation, origins = spread.deviation, {}
+    for feature in variables.continuous:
+        if feature.ticks_per_second:
+            ticks = raw_values(feature, profile.sample)[0]
+            origins[feature.name] = round(np.median(ticks) / _EXACT_TICKS) * _EXACT_TICKS
+    varied = deviation > 0
+    mean_weight = spread.weight.sum() / spread.rows.sum() if variables.weight else 1.0
+    return Frame(
+        labels={f.name: profile.labels[f.name] for f in variables.discrete if f.kind == "categorical"},
+        groups=profile.groups,
+        centres=np.where(spread.low == spread.high, spread.low, spread.mean),
+        origins=origins,
+        weight_unit=2.0 ** (64 * round(np.log2(mean_weight or 1) / 64)),
+        span=float(((spread.high - spread.low)[varied] / deviation[varied]).max(initial=2)),
+    )
+
+
+def continued(old: Frame | None, new: Frame, profile: Profile) -> Frame:
+    """Extend `old` to cover the data that `new` was made for, if it still suits that data."""
+    roomy = max(4 * new.span, 64)  # so that tomorrow's extremes fit too
+    fresh = Frame(new.labels, new.groups, new.centres, new.origins, new.weight_unit, roomy)
+    if old is None or not _alike(old, new):
+        return fresh
+    groups, centres = old.groups, old.centres
+    group = np.zeros(1, np.intp)
+    if groups is not None:
+        groups = _appended(groups, new.groups)
+        group = codes(new.groups, groups).astype(np.intp)
+        centres = np.hstack([centres, new.centres[:, group >= len(old.groups)]])
+    deviation = profile.spread.deviation
+    if (abs(centres[:, group] - new.centres) > 100 * deviation)[deviation > 0].any():
+        return fresh
+    labels = {name: _appended(old.labels[name], known) for name, known in new.labels.items()}
+    span = old.span if new.span <= old.span else roomy
+    return Frame(labels, groups, centres, old.origins, old.weight_unit, span)
+
+
+def _alike(old: Frame, new: Frame) -> bool:
+    tables = [(old.labels.get(name), known) for name, known in new.labels.items()]
+    tables += [] if new.groups is None else [(old.groups, new.groups)]
+    return (
+        old.weight_unit == new.weight_unit
+        and old.origins.keys() == new.origins.keys()
+        and all(abs(old.origins[name] - at) <= _EXACT_TICKS for name, at in new.origins.items())
+        # Labels that have left the data are dropped once they outnumber the rest.
+        and all(a is not None and a.type == b.type and len(a) <= 2 * len(b) + 1000 for a, b in tables)
+    )
+
+
+def _appended(known: pa.Array, more: pa.Array) -> pa.Array:
+    return pa.concat_arrays([known, more]).unique()

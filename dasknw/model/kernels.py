@@ -1,0 +1,88 @@
+"""Each named kernel, defined once, in arithmetic that runs on floats and on vector lanes."""
+
+import math
+import types
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+LOG2_E = math.log2(math.e)
+
+
+class Distance(NamedTuple):
+    """Forms of one distance. The compiler drops those that a kernel leaves unused."""
+
+    u: Any
+    squared: Any
+    reciprocal: Any  # 0 at distance 0
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """K is `2^exponent` everywhere, or else `height` within one bandwidth and 0 outside."""
+
+    slope: Callable[[Distance], Any]  # -K'(u) / u, without the factor 2^exponent
+    exponent: Callable[[Distance], Any] | None = None
+    height: Callable[[Distance], Any] = lambda _: 1.0
+    power: int = 0  # the degree of `height` as a polynomial in u
+    even: bool = True  # whether it is a polynomial in u^2, and so in the coordinates
+
+    @property
+    def compact(self) -> bool:
+        return self.exponent is None
+
+
+KERNELS = {
+    "gaussian": Kernel(exponent=lambda d: d.squared * (-LOG2_E / 2), slope=lambda _: 1.0),
+    "exponential": Kernel(exponent=lambda d: d.u * -LOG2_E, slope=lambda d: d.reciprocal),
+    "uniform": Kernel(slope=lambda _: 0.0),
+    "epanechnikov": Kernel(height=lambda d: 1 - d.squared, slope=lambda _: 2.0, power=2),
+    "biweight": Kernel(
+        height=lambda d: (1 - d.squared) ** 2, slope=lambda d: 4 * (1 - d.squared), power=4
+    ),
+    "triangular": Kernel(height=lambda d: 1 - d.u, slope=lambda d: d.reciprocal, power=1, even=False),
+    "tricube": Kernel(
+        height=lambda d: (1 - d.squared * d.u) ** 3,
+        slope=lambda d: 9 * d.u * (1 - d.squared * d.u) ** 2,
+        power=9,
+        even=False,
+    ),
+}
+
+
+@dataclass(frozen=True)
+class UserFunction:
+    """A user's kernel or metric. Two are equal if their code and the values it reads are."""
+
+    function: Callable[..., Any] = field(compare=False, repr=False)
+    token: str
+
+    @classmethod
+    def of(cls, function: Callable[..., Any]) -> "UserFunction":
+        from dask.tokenize import tokenize
+
+        contents = function
+        if isinstance(function, types.FunctionType):
+            # A copy cannot be imported by name, so its token covers the globals that it reads.
+            contents = types.FunctionType(
+                function.__code__, function.__globals__, None, function.__defaults__, function.__closure__
+            )
+            contents.__kwdefaults__ = function.__kwdefaults__
+        return cls(function, tokenize(contents))
+
+
+def value(kernel: str | UserFunction, u: float) -> float:
+    """Return K(u), for u above 0."""
+    if isinstance(kernel, UserFunction):
+        return float(kernel.function(u))
+    named, distance = KERNELS[kernel], Distance(u, u * u, 1 / u)
+    return 2 ** named.exponent(distance) if named.exponent else named.height(distance) * (u <= 1)
+
+
+def reach(kernel: str | UserFunction, share: float) -> float:
+    """Return the distance past which K is below `share`."""
+    if isinstance(kernel, UserFunction) or share <= 0 and not KERNELS[kernel].compact:
+        return math.inf
+    if KERNELS[kernel].compact:
+        return 1.0
+    return math.sqrt(-2 * math.log(share)) if kernel == "gaussian" else -math.log(share)

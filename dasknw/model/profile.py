@@ -1,0 +1,264 @@
+"""What one pass over the training rows learns about them, in a form that merges."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from dasknw.errors import InputError
+from dasknw.model.columns import Columns, arrow, codes, elapsed, instants, numbers, present
+from dasknw.model.variables import Feature, Variables
+
+SAMPLE_ROWS = 2048  # evenly spaced rows, from which the planner estimates costs
+
+
+class Spread(NamedTuple):
+    """Weighted statistics of the targets. Each array is (targets, groups)."""
+
+    rows: np.ndarray
+    weight: np.ndarray
+    mean: np.ndarray
+    scatter: np.ndarray  # the weighted sum of squares about the mean
+    low: np.ndarray
+    high: np.ndarray
+
+    @classmethod
+    def of_rows(cls, y: np.ndarray, weight: np.ndarray | None) -> "Spread":
+        """Treat each row as a group of its own. A NaN target counts for nothing."""
+        known = np.isfinite(y)
+        weights = known * (1.0 if weight is None else weight)
+        counts, ends = known * 1.0, [np.where(weights > 0, y, end) for end in (np.inf, -np.inf)]
+        return cls(counts, weights, np.where(known, y, 0), np.zeros_like(y), *ends)
+
+    def pooled(self, group: np.ndarray, groups: int) -> "Spread":
+        def total(values: np.ndarray) -> np.ndarray:
+            return np.array([np.bincount(group, row, groups) for row in values])
+
+        def extreme(pick: np.ufunc, values: np.ndarray, start: float) -> np.ndarray:
+            found = np.full((len(values), groups), start)
+            for row, out in zip(values, found, strict=True):
+                pick.at(out, group, row)
+            return found
+
+        weight = total(self.weight)
+        mean = total(self.weight * self.mean) / np.where(weight > 0, weight, 1)
+        scatter = total(self.scatter + self.weight * (self.mean - mean[:, group]) ** 2)
+        low, high = extreme(np.minimum, self.low, np.inf), extreme(np.maximum, self.high, -np.inf)
+        return Spread(total(self.rows), weight, mean, scatter, low, high)
+
+    @property
+    def deviation(self) -> np.ndarray:
+        variance = self.scatter / np.maximum(self.weight, 1e-308)
+        return np.sqrt(variance) * (self.high > self.low)
+
+
+class Covariance(NamedTuple):
+    weight: float
+    mean: np.ndarray
+    scatter: np.ndarray
+
+    def merged(self, other: "Covariance") -> "Covariance":
+        weight, gap = self.weight + other.weight, other.mean - self.mean
+        share = other.weight / (weight or 1)
+        between = np.outer(gap, gap) * self.weight * share
+        return Covariance(weight, self.mean + share * gap, self.scatter + other.scatter + between)
+
+
+@dataclass(frozen=True)
+class Profile:
+    rows: int
+    skipped: Counter[str]
+    ranges: dict[str, tuple[float, float]]  # of the continuous columns; times are in ticks
+    labels: dict[str, pa.Array]
+    groups: pa.Array | None
+    spread: Spread
+    covariance: Covariance | None
+    sample: Columns
+
+    def merged(self, other: "Profile") -> "Profile":
+        both = Spread(*map(np.hstack, zip(self.spread, other.spread, strict=True)))
+        groups, group = None, np.zeros(2, np.intp)
+        if self.groups is not None:
+            groups, group = _factorised(pa.concat_arrays([self.groups, other.groups]))
+        return Profile(
+            rows=self.rows + other.rows,
+            skipped=self.skipped + other.skipped,
+            ranges={
+                name: (min(low, other.ranges[name][0]), max(high, other.ranges[name][1]))
+                for name, (low, high) in self.ranges.items()
+            },
+            labels={
+                name: pa.concat_arrays([known, other.labels[name]]).unique()
+                for name, known in self.labels.items()
+            },
+            groups=groups,
+            spread=both.pooled(group, 1 if groups is None else len(groups)),
+            covariance=self.covariance and other.covariance and self.covariance.merged(other.covariance),
+            sample=self._sample_with(other),
+        )
+
+    def _sample_with(self, other: "Profile") -> Columns:
+        share = SAMPLE_ROWS / max(self.rows + other.rows, 1)
+        ours, theirs = (_thinned(part.sample, round(part.rows * share)) for part in (self, other))
+        return {
+            name: np.concatenate([column, theirs[name]])
+            if isinstance(column, np.ndarray) and isinstance(theirs[name], np.ndarray)
+            else pa.concat_arrays([arrow(column), arrow(theirs[name])])
+            for name, column in ours.items()
+        }
+
+    def without_sample(self) -> "Profile":
+        return replace(self, sample={})
+
+
+def _take(columns: Columns, positions: np.ndarray) -> Columns:
+    indices = pa.Array.from_buffers(pa.int64(), len(positions), [None, pa.py_buffer(positions)])
+    return {
+        name: column[positions] if isinstance(column, np.ndarray) else arrow(column.take(indices))
+        for name, column in columns.items()
+    }
+
+
+def _thinned(columns: Columns, count: int) -> Columns:
+    rows = len(next(iter(columns.values())))
+    if rows <= count and all(isinstance(column, np.ndarray) for column in columns.values()):
+        return columns
+    # Steps of the golden ratio fall evenly, yet keep no time with a pattern in the rows.
+    spread = (np.arange(count) * 0.6180339887498949 % 1 * rows).astype(np.int64)
+    return _take(columns, np.arange(rows) if rows <= count else np.sort(spread))
+
+
+def _factorised(array: pa.Array) -> tuple[pa.Array, np.ndarray]:
+    encoded = array.dictionary_encode()
+    return encoded.dictionary, numbers(encoded.indices).astype(np.intp)
+
+
+def raw_values(feature: Feature, columns: Columns, origin: int = 0) -> list[np.ndarray]:
+    """Return a continuous or ordinal feature as floats, with -inf for an unlisted level."""
+    if feature.levels:
+        text = arrow(columns[feature.name]).cast(pa.large_string())
+        level = codes(text, pa.array(feature.levels, pa.large_string()))
+        return [np.where(level == -1, -np.inf, level)]
+    if feature.ticks_per_second:
+        return [elapsed(columns[feature.name], origin, feature.ticks_per_second)]
+    return [numbers(columns[name]) for name in feature.columns]
+
+
+def profile(variables: Variables, metric: object, columns: Columns, origin: str) -> Profile:
+    """Check and describe one batch of training rows, from the file named `origin`."""
+    values = _numeric_columns(variables, columns, origin)
+    ranges = {name: _range(column) for name, column in values.items()}
+    labels = {
+        name: variables.labels(name, columns[name])
+        for name in (*(f.name for f in variables.discrete), *variables.by)
+    }
+    gaps = {name: ~present(array) for name, array in labels.items() if array.null_count}
+    for name, (low, high) in ranges.items():
+        if not (math.isfinite(low) and math.isfinite(high)):
+            gaps[name] = ~np.isfinite(values[name])
+    names = [name for feature in variables.continuous for name in feature.columns]
+    if metric == "cosine" and names:
+        zero = ~np.any([values[name] for name in names], axis=0)
+        gaps[names[0]] = zero | gaps.get(names[0], False)
+    skipped = +Counter({name: int(gap.sum()) for name, gap in gaps.items()})
+    if skipped:
+        keep = _usable(variables, gaps)
+        columns = _take(columns, keep)
+        values = {name: column[keep] for name, column in values.items()}
+        ranges = {name: _range(column) for name, column in values.items()}
+        labels = {name: variables.labels(name, columns[name]) for name in labels}
+    _check_ranges(variables, ranges, origin)
+
+    weight = values[variables.weight] if variables.weight else None
+    rows = len(values[variables.targets[0]])
+    groups, group = _factorised(variables.groups(columns)) if variables.by else (None, None)
+    if group is None and weight is None and not skipped and rows:
+        spread = _plain_spread([(values[name], ranges[name]) for name in variables.targets])
+    else:
+        singles = Spread.of_rows(np.array([values[name] for name in variables.targets]), weight)
+        group = np.zeros(rows, np.intp) if group is None else group
+        spread = singles.pooled(group, 1 if groups is None else len(groups))
+    return Profile(
+        rows=rows,
+        skipped=skipped,
+        ranges={name: ranges[name] for name in names},
+        labels={feature.name: labels[feature.name].unique() for feature in variables.discrete},
+        groups=groups,
+        spread=spread,
+        covariance=_covariance([values[name] for name in names], weight)
+        if metric == "mahalanobis" and names
+        else None,
+        sample=_thinned(columns, SAMPLE_ROWS),
+    )
+
+
+def _numeric_columns(variables: Variables, columns: Columns, origin: str) -> dict[str, np.ndarray]:
+    values = {name: numbers(columns[name]) for name in variables.targets}
+    if variables.weight:
+        values[variables.weight] = numbers(columns[variables.weight])
+    if variables.past_only and variables.past_only not in values:
+        values[variables.past_only] = instants(columns[variables.past_only])[0]
+    for feature in variables.features:
+        if feature.kind != "categorical":
+            values |= zip(feature.columns, raw_values(feature, columns), strict=True)
+        if feature.levels and (unlisted := np.flatnonzero(values[feature.name] < 0)).size:
+            label = arrow(columns[feature.name])[unlisted[0]].as_py()
+            raise InputError(
+                f"{origin}: the ordinal feature {feature.name!r} holds {label!r}. "
+                "Add it to that feature's levels."
+            )
+    return values
+
+
+def _range(values: np.ndarray) -> tuple[float, float]:
+    """NaN or infinite if any value is, so clean columns need no other check."""
+    if not len(values):
+        return math.inf, -math.inf
+    return float(np.minimum.reduce(values)), float(np.maximum.reduce(values))
+
+
+def _usable(variables: Variables, gaps: dict[str, np.ndarray]) -> np.ndarray:
+    """Find the rows that have every feature, and at least one target."""
+    bad = np.zeros_like(next(iter(gaps.values())))
+    for name in (*variables.query_columns, variables.weight):
+        if name in gaps:
+            bad |= gaps[name]
+    if all(name in gaps for name in variables.targets):
+        bad |= np.all([gaps[name] for name in variables.targets], axis=0)
+    return np.flatnonzero(~bad)
+
+
+def _check_ranges(variables: Variables, ranges: dict[str, tuple[float, float]], origin: str) -> None:
+    if variables.weight and (least := ranges[variables.weight][0]) < 0:
+        raise InputError(
+            f"{origin}: the weight column {variables.weight!r} holds {least:g}. "
+            "Weights cannot be negative."
+        )
+    for feature in variables.continuous:
+        low, high = ranges[feature.columns[0]]
+        if feature.kind == "geo" and (low < -90 or high > 90):
+            raise InputError(
+                f"{origin}: the latitude {feature.columns[0]!r} runs from {low:g} to {high:g}. "
+                "`geo` takes latitude first, then longitude, in degrees."
+            )
+
+
+def _plain_spread(targets: list[tuple[np.ndarray, tuple[float, float]]]) -> Spread:
+    """The usual case, several times quicker than pooling rows."""
+    found = []
+    for y, ends in targets:
+        mean = np.add.reduce(y) / len(y)
+        centred = y - mean
+        found.append((len(y), len(y), mean, np.einsum("i,i", centred, centred), *ends))
+    return Spread(*np.array(found).T[:, :, None])
+
+
+def _covariance(values: list[np.ndarray], weight: np.ndarray | None) -> Covariance:
+    points = np.array(values)
+    weight = np.ones(points.shape[1]) if weight is None else weight
+    mean = points @ weight / (weight.sum() or 1)
+    points -= mean[:, None]
+    return Covariance(weight.sum(), mean, points * weight @ points.T)

@@ -1,0 +1,60 @@
+"""Local least squares for many queries at once. The last axis of every array runs over queries."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+_ROUNDING = 4 * np.finfo(float).eps  # in a sum of many rows, and in the solve
+_SINGULAR = 1e-11  # a pivot below this share of its diagonal entry may be all rounding
+
+
+class Solution(NamedTuple):
+    coefficients: np.ndarray  # (size, targets, queries); NaN where there is no single solution
+    influence: np.ndarray  # (size, queries): the first column of the inverse design
+    whitened: np.ndarray  # (size, size, queries): rows that make the design diagonal
+    pivots: np.ndarray  # (size, queries): that diagonal
+    lengths: np.ndarray  # (size, queries): the root of the design's own diagonal
+
+    def rounding(self, deviation: np.ndarray) -> np.ndarray:
+        """Estimate, from above, how far rounding in the sums can move the prediction."""
+        gain = np.einsum("im,im->m", abs(self.influence), self.lengths)
+        size = np.einsum("itm,im->tm", abs(self.coefficients), self.lengths)
+        return _ROUNDING * gain * (size + deviation * self.lengths[0])
+
+    def bound(self, slack: np.ndarray, residual: np.ndarray) -> np.ndarray:
+        """Bound how far the prediction moves if each sum is off by `slack`.
+
+        `residual` bounds the gap between any target and the prediction.
+        """
+        if len(self.pivots) == 1:
+            return np.where(slack < self.pivots[0] / 2, slack * residual / (self.pivots[0] - slack), np.inf)
+        inverse = np.einsum("kim,kim,km->im", self.whitened, self.whitened, 1 / self.pivots)
+        feedback = slack * np.sqrt(inverse).sum(axis=0) ** 2
+        push = slack * (residual + abs(self.coefficients[1:]).sum(axis=0))
+        return np.where(feedback < 0.5, abs(self.influence).sum(axis=0) * push / (1 - feedback), np.inf)
+
+    def trace(self, other: np.ndarray) -> np.ndarray:
+        """Return the trace of the inverse design times `other`."""
+        rows = np.einsum("kim,ijm->kjm", self.whitened, other)
+        return np.einsum("kjm,kjm,km->m", rows, self.whitened, 1 / self.pivots)
+
+
+def solve(design: np.ndarray, right: np.ndarray) -> Solution:
+    """Solve by L D L^T, which needs no scaling: each pivot is judged against its own diagonal."""
+    size = len(design)
+    diagonal = np.einsum("iim->im", design)
+    if size == 1:
+        pivots = np.where(diagonal > 0, diagonal, np.nan)
+        return Solution(right / pivots, 1 / pivots, np.ones_like(design), pivots, pivots)
+    whitened, pivots = np.zeros_like(design), np.empty_like(diagonal)
+    for j in range(size):
+        overlap = np.einsum("kim,im->km", whitened[:j, :j], design[j, :j])
+        multiple = overlap / pivots[:j]
+        whitened[j, :j] = -np.einsum("km,kim->im", multiple, whitened[:j, :j])
+        whitened[j, j] = 1
+        pivot = diagonal[j] - np.einsum("km,km->m", multiple, overlap)
+        pivots[j] = np.where(pivot > _SINGULAR * abs(diagonal[j]), pivot, np.nan)
+    scaled = whitened / pivots[:, None]
+    coefficients = np.einsum("kim,ktm->itm", scaled, np.einsum("kim,itm->ktm", whitened, right))
+    influence = np.einsum("kim,km->im", scaled, whitened[:, 0])
+    return Solution(coefficients, influence, whitened, pivots, np.sqrt(diagonal))

@@ -1,0 +1,62 @@
+"""All that a block of queries needs from a set of training rows, in forms that merge."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dasknw.model.shape import Shape
+
+# The columns of `Sums.values`. The terms of the shape follow, starting with the mass.
+SHIFT = 0  # sums are stored divided by 2^shift (squares by 4^shift), so that none underflows
+SLACK = 1  # a bound on the error of each sum, for each unit of its channel over w
+SQUARE_SLACK = 2  # the same for the sums of squared weights
+MASS = 3
+NO_SHIFT = -1e308  # no row has weighed anything yet
+
+
+def shift_powers(shape: Shape) -> list[int]:
+    """Return, for each column after the shift, the power of 2^shift that it is divided by."""
+    return [1, 2, *(2 if term.factor == "square" else 1 for term in shape.terms)]
+
+
+@dataclass(frozen=True)
+class Sums:
+    values: np.ndarray  # (queries, MASS + terms)
+    powers: list[int]
+
+    @classmethod
+    def empty(cls, shape: Shape, queries: int) -> "Sums":
+        values = np.zeros((queries, MASS + len(shape.terms)))
+        values[:, SHIFT] = NO_SHIFT
+        return cls(values, shift_powers(shape))
+
+    def merged(self, other: "Sums") -> "Sums":
+        shift = np.maximum(self.values[:, SHIFT], other.values[:, SHIFT])
+        values = self._shifted(shift) + other._shifted(shift)
+        values[:, SHIFT] = shift
+        return Sums(values, self.powers)
+
+    def _shifted(self, shift: np.ndarray) -> np.ndarray:
+        drop = np.maximum(self.values[:, SHIFT] - shift, -2000.0)
+        exponents = drop.astype(np.int32)[:, None] * np.array([0, *self.powers], np.int32)
+        values = np.ldexp(self.values, exponents)
+        values[:, SHIFT] = 0
+        return values
+
+
+@dataclass(frozen=True)
+class Nearest:
+    """The k smallest squared distances from each query, padded with infinity."""
+
+    squared: np.ndarray  # (queries, k)
+
+    def merged(self, other: "Nearest") -> "Nearest":
+        k = self.squared.shape[1]
+        both = np.concatenate([self.squared, other.squared], axis=1)
+        return Nearest(np.partition(both, k - 1, axis=1)[:, :k].copy())
+
+    def windows(self) -> np.ndarray:
+        """Return 1 / radius^2, and 1 where every neighbour lies on the window's edge."""
+        radius = np.where(np.isfinite(self.squared), self.squared, 0).max(axis=1)
+        on_edge = self.squared.min(axis=1) >= radius * (1 - 4e-15)
+        return np.column_stack([1 / np.maximum(radius, 1e-300), on_edge])

@@ -1,0 +1,209 @@
+"""The role and kind of each column that a regression uses, and its bandwidths."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import pyarrow as pa
+
+from dasknw.errors import InputError, suggestion
+from dasknw.model import units
+from dasknw.model.columns import TIMES, Column, Columns, joined, labels, plain, sort_of
+from dasknw.model.columns import ticks_per_second as ticks_in
+from dasknw.options import Regression, Width
+
+Kind = Literal["number", "time", "periodic", "geo", "categorical", "ordinal"]
+MAX_COEFFICIENTS = 136  # degree 2 in 15 coordinates
+
+
+@dataclass(frozen=True)
+class Feature:
+    name: str
+    kind: Kind
+    columns: tuple[str, ...]
+    ticks_per_second: int = 0  # of the training column, if it holds times
+    is_date: bool = False
+    period: float = 0.0  # in seconds for times
+    levels: tuple[str, ...] = ()
+
+    @property
+    def continuous(self) -> bool:
+        return self.kind not in ("categorical", "ordinal")
+
+    @property
+    def coordinates(self) -> int:
+        """A circle lies in a plane, and the globe in space."""
+        return {"periodic": 2, "geo": 3}.get(self.kind, 1)
+
+    @property
+    def units(self) -> dict[str, float]:
+        if self.kind == "geo":
+            return units.KILOMETRES
+        return units.SECONDS if self.ticks_per_second else {}
+
+    def length(self, value: Width, option: str) -> float:
+        """Return a bandwidth or period in base units: seconds for times, km on the globe."""
+        what = f"The {option} of {self.name!r}"
+        if isinstance(value, str) and not self.units:
+            raise InputError(f"{what} is {value!r}, but that column takes a plain number.")
+        if isinstance(value, str):
+            length = units.parse(value, self.units, what)
+        elif self.is_date:
+            length = value * units.SECONDS["d"]
+        elif self.ticks_per_second and value != math.inf:
+            raise InputError(f'{what} is {value:g}, but it holds times. Add a unit, as in "36h".')
+        else:
+            length = value
+        if not self.continuous and length == math.inf:
+            return 1.0
+        if not self.continuous and not 0 <= length <= 1:
+            raise InputError(f"{what} is {value!r}. A category's factor lies between 0 and 1.")
+        if self.continuous and not length >= 1e-300:
+            raise InputError(f"{what} is {value!r}. It must be above 0.")
+        return length
+
+
+class Variables:
+    """A regression's columns, checked against the training schema."""
+
+    def __init__(self, options: Regression, schema: pa.Schema) -> None:
+        if not options.target or not options.features:
+            raise InputError(f"Give `{'features' if options.target else 'target'}`.")
+        self.targets, self.weight = options.target, options.weight
+        self.by, self.past_only = options.by, options.past_only
+        self.query_columns = options.query_columns
+        self.types = {name: _type(schema, name, "training data") for name in options.train_columns}
+        # These metrics see the raw features, and one bandwidth divides their distance.
+        self.one_bandwidth = callable(options.metric) or options.metric in ("cosine", "mahalanobis")
+        for option in ("categorical", "ordinal", "periodic", "geo"):
+            for name in getattr(options, option):
+                if name not in options.features:
+                    raise InputError(f"`{option}` names {name!r}. List it in `features` too.")
+        self.features = [
+            self._feature(name, options) for name in options.features if name not in options.geo[1:]
+        ]
+        self.continuous = [feature for feature in self.features if feature.continuous]
+        self.discrete = [feature for feature in self.features if not feature.continuous]
+        for name in (*self.targets, *filter(None, [self.weight])):
+            self._require(name, ("numbers", "booleans"), "A target or weight")
+        if self.past_only:
+            self._require(self.past_only, ("numbers", *TIMES), "`past_only`")
+        self._check_method(options)
+
+    def _require(self, name: str, sorts: tuple[str, ...], role: str) -> None:
+        if (sort := sort_of(self.types[name])) not in sorts:
+            raise InputError(f"{role} needs {' or '.join(sorts)}, but {name!r} holds {sort}.")
+
+    def _feature(self, name: str, options: Regression) -> Feature:
+        type_ = self.types[name]
+        sort = sort_of(type_)
+        if sort == "nulls":
+            raise InputError(f"No training row is usable: the column {name!r} is all null.")
+        if name in options.geo:
+            for column in options.geo:
+                self._require(column, ("numbers",), "`geo`")
+            return Feature("geo", "geo", options.geo)
+        if name in options.ordinal:
+            levels = options.ordinal[name]
+            if not levels and sort not in ("numbers", "booleans"):
+                raise InputError(
+                    f"The ordinal feature {name!r} holds {sort}. Give its levels in order: "
+                    f'ordinal = {{{name} = ["low", "high"]}}.'
+                )
+            return Feature(name, "ordinal", (name,), levels=levels)
+        if name in options.periodic:
+            self._require(name, ("numbers", *TIMES), "`periodic`")
+        elif name in options.categorical or sort in ("text", "booleans"):
+            return Feature(name, "categorical", (name,))
+        clock = (ticks_in(type_), pa.types.is_date(type_)) if sort in TIMES else (0, False)
+        line = Feature(name, "time" if sort in TIMES else "number", (name,), *clock)
+        if name not in options.periodic:
+            return line
+        period = line.length(options.periodic[name], "period")
+        return Feature(name, "periodic", (name,), *clock, period)
+
+    def _check_method(self, options: Regression) -> None:
+        for feature in self.continuous:
+            if self.one_bandwidth and feature.kind != "number":
+                raise InputError(
+                    f"This metric compares plain numbers, and {feature.name!r} is a {feature.kind} "
+                    "feature. Use euclidean, manhattan, chebyshev or minkowski."
+                )
+        coordinates = sum(feature.coordinates for feature in self.continuous)
+        if (size := math.comb(coordinates + options.degree, coordinates)) > MAX_COEFFICIENTS:
+            raise InputError(
+                f"Degree {options.degree} in {coordinates} coordinates has {size} coefficients, "
+                f"and the limit is {MAX_COEFFICIENTS}. Use a lower degree or fewer features."
+            )
+
+    def check_queries(self, schema: pa.Schema) -> None:
+        for name in self.query_columns:
+            ours, theirs = sort_of(self.types[name]), sort_of(_type(schema, name, "queries"))
+            if theirs not in (ours, "nulls"):
+                raise InputError(
+                    f"The column {name!r} holds {ours} in the training data and {theirs} in the "
+                    "queries. Store it the same way in both."
+                )
+
+    def labels(self, name: str, column: Column) -> pa.Array:
+        return labels(column, self.types[name])
+
+    def groups(self, columns: Columns) -> pa.Array:
+        return joined([self.labels(name, columns[name]) for name in self.by])
+
+    def bandwidths(self, options: Regression) -> dict[str, float | None]:
+        """Return each feature's bandwidth in base units, or None where it is to be chosen."""
+        table = options.bandwidth
+        if not isinstance(table, dict):
+            table = self._covered_by(table)
+        found: dict[str, float | None] = {feature.name: None for feature in self.features}
+        for name, value in table.items():
+            same = [f for f in self.features if f.name == name] or [
+                f for f in self.features if f.name.casefold() == name.casefold()
+            ]
+            if not same:
+                raise InputError(f"`bandwidth` names {name!r}, not a feature. {suggestion(name, found)}")
+            if value != "auto":
+                found[same[0].name] = same[0].length(value, "bandwidth")
+        if self.one_bandwidth and len({found[feature.name] for feature in self.continuous}) > 1:
+            raise InputError("This metric takes one bandwidth for all numeric features.")
+        return found
+
+    def _covered_by(self, value: Width) -> dict[str, Width]:
+        """A lone bandwidth covers the features that are measured as it is."""
+        if value == "auto":
+            return {}
+        covered: dict[str, Width] = {
+            feature.name: value
+            for feature in self.continuous
+            if (units.is_in(feature.units, value) if isinstance(value, str) else not feature.units)
+        }
+        if not covered:
+            raise InputError(
+                f"The bandwidth {value!r} suits no feature. A lone number covers numeric features; "
+                'times and `geo` take a unit ("36h", "5km"), and categories an entry in a table.'
+            )
+        return covered
+
+    def spell(self, bandwidths: Mapping[str, float | None]) -> dict[str, Width]:
+        """Write bandwidths as a job file would hold them."""
+        spelt: dict[str, Width] = {}
+        for feature in self.features:
+            value = bandwidths[feature.name]
+            if value is None:
+                spelt[feature.name] = "auto"
+            elif feature.units and value < math.inf:
+                spelt[feature.name] = units.spell(value, feature.units)
+            else:
+                spelt[feature.name] = float(value)
+        return spelt
+
+
+def _type(schema: pa.Schema, name: str, table: str) -> pa.DataType:
+    if schema.get_field_index(name) < 0:
+        raise InputError(f"No column {name!r} in the {table}. {suggestion(name, schema.names)}")
+    type_ = plain(schema.field(name).type)
+    if sort_of(type_) is None:
+        raise InputError(f"The column {name!r} holds {type_}. Use numbers, times or labels.")
+    return type_

@@ -100,6 +100,9 @@ class _RangeRequests(io.RawIOBase):
         self._file = file
         self._position = 0
 
+    def readable(self) -> bool:
+        return True
+
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         self._position = offset + (0, self._position, self._file.size)[whence]
         return self._position

@@ -37,6 +37,10 @@ class Condition:
     def numeric(self) -> bool:
         return any(isinstance(value, Real) for value in self.values)
 
+    @property
+    def matches_labels(self) -> bool:
+        return self.operator[0] not in "<>" and all(isinstance(each, str) for each in self.values)
+
     def holds(self, column: pa.Array) -> np.ndarray:
         """Say for each value whether it passes. A null passes only `not in`, as in pandas."""
         import pyarrow.compute as pc

@@ -14,10 +14,7 @@ class RangeIndex(NamedTuple):
 
     column: str  # the name under which it is written out
     values: range
-
-    @property
-    def default(self) -> bool:
-        return self.column == UNNAMED_INDEX and self.values == range(len(self.values))
+    default: bool  # unnamed, and 0, 1, 2 and so on
 
 
 class PandasLayout(NamedTuple):
@@ -41,7 +38,8 @@ def read_pandas_metadata(
             column = UNNAMED_INDEX if name is None or name in schema.names else str(name)
             if len(values) == rows and column not in schema.names:
                 described = json.dumps([*entries, _plain_entry(name, column)])
-                return PandasLayout((column,), column, described), RangeIndex(column, values)
+                index = RangeIndex(column, values, name is None and values == range(rows))
+                return PandasLayout((column,), column, described), index
     return PandasLayout(stored, None, json.dumps(entries)), None
 
 

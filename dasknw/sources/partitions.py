@@ -69,6 +69,8 @@ class Partitions:
         kind = self.type_of(condition.column)
         if pa.types.is_null(kind):
             return pa.nulls(len(texts))
+        if pa.types.is_integer(kind) and condition.matches_labels:
+            return pa.array(texts, pa.string())  # "007" is not 7, even while no folder says 007
         # Folders such as month=03 hold labels, but a filter that gives a number means a number.
         padded = kind == pa.string() and all(text.isdecimal() for text in texts if text is not None)
         return pa.array(texts).cast(pa.float64() if padded and condition.numeric else kind)

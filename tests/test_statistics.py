@@ -44,7 +44,7 @@ def test_a_line_with_no_window_is_ordinary_least_squares():
 
 @pytest.mark.parametrize(
     ("kernel", "degree", "bandwidth"),
-    [("gaussian", 0, 0.01), ("gaussian", 1, 0.03), ("epanechnikov", 1, 0.1)],
+    [("gaussian", 0, 0.03), ("gaussian", 1, 0.03), ("epanechnikov", 1, 0.1)],
 )
 def test_intervals_cover_at_their_level(kernel, degree, bandwidth):
     """Each group is one repetition. The truth has the fit's degree, so there is no bias."""

@@ -5,21 +5,23 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import commands
 import harness
-import lakes
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
+from commands import CLUSTER, MAP, QUERIES, Run, parts
 from harness import Row, Size, ratio
-from lakes import CLUSTER, MAP, QUERIES, Run, parts
 from workloads import frame
 
 Job = Callable[[int, Size], tuple[Run, str]]  # gives the run and its error
 
 
 def lake(train: list[str], query: list[str]) -> tuple[Run, str]:
-    return lakes.score(train=train, query=query, **MAP, **CLUSTER), lakes.spot_error(train, **MAP)
+    return commands.score(train=train, query=query, **MAP, **CLUSTER), commands.spot_error(
+        train, **MAP
+    )
 
 
 def rows(count: int, size: Size) -> tuple[Run, str]:
@@ -43,7 +45,7 @@ def tables(size: Size, **labels: int) -> tuple[pd.DataFrame, pd.DataFrame]:
 def run(
     train: pd.DataFrame, query: pd.DataFrame, files: int = 1, row_groups: int = 1, **options: Any
 ) -> tuple[Run, str]:
-    folder, path = lakes.FOLDER / "train", lakes.FOLDER / "query.parquet"
+    folder, path = commands.FOLDER / "train", commands.FOLDER / "query.parquet"
     folder.mkdir()
     table, step = pa.Table.from_pandas(train), -(-len(train) // files)
     for start in range(0, len(train), step):
@@ -51,9 +53,9 @@ def run(
         pq.write_table(part, name, row_group_size=-(-step // row_groups))
     query.to_parquet(path)
     options = MAP | options
-    outcome = lakes.score(train=str(folder), query=str(path), **options, **CLUSTER)
+    outcome = commands.score(train=str(folder), query=str(path), **options, **CLUSTER)
     shutil.rmtree(folder)
-    return outcome, harness.frame_error(lakes.first_results(), train, query[:2], **options)
+    return outcome, harness.frame_error(commands.first_results(), train, query[:2], **options)
 
 
 def files(count: int, size: Size) -> tuple[Run, str]:

@@ -6,12 +6,12 @@ import sys
 from collections.abc import Iterator
 from functools import cache
 
+import commands
 import harness
-import lakes
 import pandas as pd
 import peers
+from commands import CLUSTER, MAP, QUERIES, Run, parts
 from harness import Row, Size, duration, ratio, verdict
-from lakes import CLUSTER, MAP, QUERIES, Run, parts
 from workloads import WORKLOADS, draw, names
 
 from dasknw import KernelRegressor
@@ -39,14 +39,14 @@ def lake_run(files: int, query_files: int, size: Size) -> tuple[str, Run, str]:
     """Return the job's name, its run and its error."""
     train, query = parts(files, size(FILE)), parts(query_files, size(FILE), first=QUERIES)
     compile_lake(size)
-    run = lakes.score(train=train, query=query, **MAP, **CLUSTER)
+    run = commands.score(train=train, query=query, **MAP, **CLUSTER)
     name = f"{files * size(FILE):,} rows, {query_files * size(FILE):,} queries"
-    return name, run, lakes.spot_error(train, **MAP)
+    return name, run, commands.spot_error(train, **MAP)
 
 
 @cache
 def compile_lake(size: Size) -> None:
-    lakes.score(train=parts(3, size(FILE)), query=parts(1, size(FILE), first=QUERIES), **MAP)
+    commands.score(train=parts(3, size(FILE)), query=parts(1, size(FILE), first=QUERIES), **MAP)
 
 
 def dense(size: Size) -> Iterator[Row]:
@@ -63,8 +63,8 @@ def dense(size: Size) -> Iterator[Row]:
         # A lone worker would otherwise take a thread for every core.
         cluster = CLUSTER | {"workers": workers, "cores": workers}
         tiny = {"train": parts(1, 2000, features), "query": parts(1, 200, features, QUERIES)}
-        start = min(lakes.score(**tiny, **options, **cluster).seconds for _ in range(2))
-        run = lakes.score(train=train, query=query, **options, **cluster)
+        start = min(commands.score(**tiny, **options, **cluster).seconds for _ in range(2))
+        run = commands.score(train=train, query=query, **options, **cluster)
         work[workers] = run.seconds - start
         comparison, goal = f"{duration(work[workers])} past start-up", ""
         if workers == 2:
@@ -72,7 +72,7 @@ def dense(size: Size) -> Iterator[Row]:
             comparison += f": {ratio(overhead)} in memory, {ratio(speed)} as fast as one worker"
             goal = f"{verdict('1.25x', overhead <= 1.25)}; {verdict('1.8x', speed >= 1.8)}"
         name = f"dense, {len(table):,} rows, {workers} of 2 workers"
-        yield row(name, run, lakes.spot_error(train, **options), comparison, goal)
+        yield row(name, run, commands.spot_error(train, **options), comparison, goal)
 
 
 def lake(size: Size) -> Iterator[Row]:
@@ -102,18 +102,18 @@ def queries(size: Size) -> Iterator[Row]:
 
 def nightly(size: Size) -> Iterator[Row]:
     train, (old, new) = parts(303, size(FILE)), parts(2, size(FILE), first=QUERIES)
-    kept = {"cache": str(lakes.FOLDER / "cache")}
+    kept = {"cache": str(commands.FOLDER / "cache")}
     compile_lake(size)
-    first = lakes.score(train=train[:300], query=old, **MAP, **CLUSTER, **kept)
+    first = commands.score(train=train[:300], query=old, **MAP, **CLUSTER, **kept)
     yield row("first night: 300 files, filling the cache", first, "")
-    cold = lakes.score(train=train, query=new, **MAP, **CLUSTER)
+    cold = commands.score(train=train, query=new, **MAP, **CLUSTER)
     yield row("second night: 303 files, from nothing", cold, "")
-    warm = lakes.score(train=train, query=new, **MAP, **CLUSTER, **kept)
+    warm = commands.score(train=train, query=new, **MAP, **CLUSTER, **kept)
     speed, read = cold.seconds / warm.seconds, warm.record["train_files_read"]
     yield row(
         "second night, with the cache",
         warm,
-        lakes.spot_error(train, **MAP),
+        commands.spot_error(train, **MAP),
         f"{ratio(speed)} faster, {read} files read",
         f"{verdict('5x', speed >= 5)}; {verdict('only new files', read == 3)}",
     )
@@ -129,9 +129,9 @@ def billion(size: Size) -> Iterator[Row]:
 def start_up(size: Size) -> Iterator[Row]:
     options = MAP | {"bandwidth": WORKLOADS["small"].bandwidth}
     train, query = parts(1, 2000), parts(1, 200, first=QUERIES)
-    env = {"DASKNW_CACHE_DIR": str(lakes.FOLDER / "compiled")}
-    first, *later = (lakes.score(train=train, query=query, env=env, **options) for _ in range(4))
-    error, says = lakes.spot_error(train, **options), "compil" in first.messages.lower()
+    env = {"DASKNW_CACHE_DIR": str(commands.FOLDER / "compiled")}
+    first, *later = (commands.score(train=train, query=query, env=env, **options) for _ in range(4))
+    error, says = commands.spot_error(train, **options), "compil" in first.messages.lower()
     goal = f"{verdict('under 20 s', first.seconds < 20)}; {verdict('says it compiles', says)}"
     yield row("tiny, embedded, first ever", first, error, "", goal)
 

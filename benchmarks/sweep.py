@@ -9,9 +9,9 @@ from functools import cache, partial
 from importlib.resources import files
 from typing import Any
 
+import commands
 import dask.dataframe as dd
 import harness
-import lakes
 import numpy as np
 import pandas as pd
 import peers
@@ -113,15 +113,19 @@ def collections(train: pd.DataFrame, query: pd.DataFrame, options: dict[str, Any
 
 
 def command(train: pd.DataFrame, query: pd.DataFrame, options: dict[str, Any], **where) -> Timing:
-    paths = {name: str(lakes.FOLDER / f"{name}.parquet") for name in ("train", "query")}
+    paths = {name: str(commands.FOLDER / f"{name}.parquet") for name in ("train", "query")}
     train.to_parquet(paths["train"])
     query[options["features"]].to_parquet(paths["query"])
-    first, warm = (lakes.score(**paths, **options, **where) for _ in range(2))
+    first, warm = (commands.score(**paths, **options, **where) for _ in range(2))
     memory = warm.client + sum(warm.workers)
-    return Timing(warm.seconds, first.seconds, memory, lakes.first_results())
+    return Timing(warm.seconds, first.seconds, memory, commands.first_results())
 
 
-INTERFACES = {"dask": collections, "command": command, "cluster": partial(command, **lakes.CLUSTER)}
+INTERFACES = {
+    "dask": collections,
+    "command": command,
+    "cluster": partial(command, **commands.CLUSTER),
+}
 
 
 @cache

@@ -5,16 +5,16 @@ import logging
 import os
 import re
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import fsspec
 import numpy as np
 from fsspec.implementations.local import LocalFileSystem
 
 from dasknw.engine import cache_format
+from dasknw.sources.storage import StorageOptions, open_filesystem
 
 log = logging.getLogger("dasknw")
 
@@ -28,17 +28,19 @@ MOST_IDLE_NAMESPACES = 32
 class Cache:
     """Values under keys of the form "<namespace hex>/<hex>", in a folder or at an fsspec URL."""
 
-    def __init__(self, url: str, storage_options: Mapping[str, Any] | None = None) -> None:
-        self._filesystem, root = fsspec.core.url_to_fs(url, **(storage_options or {}))
+    def __init__(self, url: str, storage_options: StorageOptions = None) -> None:
+        self._filesystem, root = open_filesystem(url, storage_options)
         self._root = root.rstrip("/")
 
     def load(self, key: str) -> Any:
         """Return the value, or None if it is absent or damaged."""
-        with _tolerating("read"), suppress(FileNotFoundError):
-            self._filesystem.invalidate_cache()
-            with self._filesystem.open(self._path(key), cache_type="none") as file:
-                data = np.empty(file.size, np.uint8)
-                return cache_format.decode(data[: file.readinto(data)], key)
+        with (
+            _tolerating("read"),
+            suppress(FileNotFoundError),
+            self._filesystem.open(self._path(key), cache_type="none") as file,
+        ):
+            data = np.empty(file.size, np.uint8)
+            return cache_format.decode(data[: file.readinto(data)], key)
         return None
 
     def store(self, key: str, value: Any) -> None:
@@ -85,7 +87,6 @@ class Cache:
 
     def _list(self, namespace: str = "") -> Iterator[str]:
         """Yield the keys of the files that dasknw wrote, half-written ones included."""
-        self._filesystem.invalidate_cache()
         for path in self._filesystem.find(f"{self._root}/{namespace}", 1 if namespace else 2):
             if OWN_FILE.fullmatch(name := path.removeprefix(f"{self._root}/")):
                 yield name.removesuffix(SUFFIX)

@@ -2,17 +2,16 @@
 
 import asyncio
 import concurrent.futures
+import functools
 import itertools
 import logging
 import pickle
-import sys
 import time
 import uuid
 import warnings
 import weakref
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from pathlib import Path
 from typing import Any
 
 import cloudpickle
@@ -24,6 +23,7 @@ from distributed.versions import VersionMismatchWarning
 
 from dasknw.engine import cluster_checks as checks
 from dasknw.engine.executors import Executor, Progress, Ref, Tally
+from dasknw.engine.memory import peak_bytes
 from dasknw.errors import DasknwError, InputError
 
 log = logging.getLogger("dasknw")
@@ -129,7 +129,7 @@ class ClusterExecutor(Executor):
 
     def peak_memory(self) -> dict[str, int]:
         with suppress(DasknwError):  # the work is done, and must not fail for want of a figure
-            return self._request(lambda: self._client.run(_peak_bytes, on_error="ignore"))
+            return self._request(lambda: self._client.run(peak_bytes, on_error="ignore"))
         return {}
 
     def close(self) -> None:
@@ -158,16 +158,17 @@ class ClusterExecutor(Executor):
                 )
             raise DasknwError(
                 f"No worker has joined the scheduler at {self._address} in {self._patience:g} s.\n"
-                f"Start some with: dask worker {self._address}"
+                f"Start some with `dask worker {self._address}`, or, if they keep dying, give "
+                "them more memory (memory_limit, for a local cluster)."
             )
         return workers
 
     def _check_workers(self, workers: list[str], check: tuple) -> None:
-        answers = self._request(
-            lambda: self._client.run(
-                checks.check_worker, *check, workers=workers, on_error="return"
-            )
-        )
+        run = functools.partial(self._client.run, workers=workers, on_error="return")
+        try:
+            answers = self._request(lambda: run(checks.check_worker, *check))
+        except DasknwError:  # a worker that died just now is as silent as a lost scheduler
+            return
         for worker, answer in answers.items():
             if not isinstance(answer, OSError):  # that one has left, or will be asked again
                 checks.raise_if_unfit(worker, answer)
@@ -191,15 +192,13 @@ class ClusterExecutor(Executor):
 
         if self._client.status != "running":
             raise self._lost()
-        call = asyncio.run_coroutine_threadsafe(run(), self._client.loop.asyncio_loop)
-        try:
-            while not concurrent.futures.wait([call], INSPECTION_SECONDS / 2).done:
-                if self._client.status != "running":
-                    raise self._lost()
-                meanwhile()
-            return call.result()
-        finally:
-            call.cancel()
+        loop: Any = self._client.loop
+        call = asyncio.run_coroutine_threadsafe(run(), loop.asyncio_loop)
+        while not concurrent.futures.wait([call], INSPECTION_SECONDS / 2).done:
+            if self._client.status != "running":
+                raise self._lost()
+            meanwhile()
+        return call.result()
 
     def _lost(self) -> DasknwError:
         return DasknwError(
@@ -254,9 +253,3 @@ def _run(header: bytes, call: bytes, *results: _Result) -> _Result:
 
 def _identity(value: Any) -> Any:
     return value
-
-
-def _peak_bytes(dask_worker: Any) -> int:
-    if sys.platform == "linux":  # where getrusage would count what the parent held
-        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) << 10
-    return max(dask_worker.monitor.quantities["memory"])

@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
-import fsspec
-
 from dasknw.errors import DasknwError
+from dasknw.sources.storage import open_filesystem, redact, retry
 
 LIBRARIES = ("distributed", "numba", "numpy", "pyarrow")
 SAMPLED_PATHS = 16
+LOOKING_SECONDS = 20
 
 Sizes = dict[str, int | str]  # bytes by path, or else the kind of error that the path gave
 
@@ -39,7 +39,7 @@ def require_versions(expected: Mapping[str, str], worker: str) -> None:
 def sample_sizes(paths: Sequence[str], storage_options: Mapping[str, Any]) -> Sizes:
     """Measure paths from all along the list, and keep those that this machine can see."""
     step = max(1, len(paths) // SAMPLED_PATHS)
-    sizes = _sizes([*paths[::step], *paths[-1:]], storage_options)
+    sizes = _sizes([*paths[::step], *paths[-2:]], storage_options)
     return {path: size for path, size in sizes.items() if isinstance(size, int)}
 
 
@@ -47,9 +47,8 @@ def _sizes(paths: Sequence[str], storage_options: Mapping[str, Any]) -> Sizes:
     sizes: Sizes = {}
     for path in paths:
         try:
-            filesystem, inner = fsspec.core.url_to_fs(path, **storage_options)
-            filesystem.invalidate_cache()
-            details = filesystem.info(inner)
+            filesystem, inner = open_filesystem(path, storage_options)
+            details = retry(filesystem.info, inner)
             sizes[path] = details["size"] if details["type"] == "file" else 0
         except Exception as error:  # each store has its own; their text may quote credentials
             sizes[path] = type(error).__name__
@@ -61,12 +60,16 @@ async def check_worker(
 ) -> None:
     """Runs on a worker: raise unless it has the client's versions and sees the client's files."""
     require_versions(expected, dask_worker.address)
-    found = await asyncio.to_thread(_sizes, list(sizes), storage_options)
+    looking = asyncio.to_thread(_sizes, list(sizes), storage_options)
+    try:
+        found = await asyncio.wait_for(looking, LOOKING_SECONDS)
+    except TimeoutError:
+        found = dict.fromkeys(sizes, f"no answer in {LOOKING_SECONDS} s")
     for path, size in found.items():
         if size != sizes[path]:
             seen = size if isinstance(size, str) else f"{size} bytes there, {sizes[path]} here"
             raise DasknwError(
-                f"Worker {dask_worker.address} cannot see {path} ({seen}).\n"
+                f"Worker {dask_worker.address} cannot see {redact(path)} ({seen}).\n"
                 "Mount the data at the same path on every worker, or keep it in an object store "
                 "that they have access to."
             )

@@ -66,7 +66,8 @@ def _clean_spawning() -> Iterator[None]:
         yield
     finally:
         main.__spec__ = spec
-        for name in {*dask.config.get("distributed.nanny.pre-spawn-environ"), "PYTHONHASHSEED"}:
+        leaked = dask.config.get("distributed.nanny.pre-spawn-environ")
+        for name in {*leaked, "PYTHONHASHSEED", "__DASK_PARENT_PID"}:
             os.environ.pop(name, None)
             if name in environment:
                 os.environ[name] = environment[name]

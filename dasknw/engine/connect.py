@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dasknw.engine.executors import Executor, Progress, Threads
-from dasknw.errors import InputError
 from dasknw.options import Cluster
 
 
@@ -24,11 +23,6 @@ def open_executor(
     Workers must be able to see `paths`. Without a cluster, `small` work stays in this thread.
     """
     if cluster.workers or cluster.memory_limit:
-        if cluster.scheduler:
-            raise InputError(
-                "workers and memory_limit start a local cluster, and scheduler names a running "
-                "one. Give one or the other."
-            )
         from dasknw.engine.cluster_local import start_local_cluster
 
         return start_local_cluster(cluster.workers, cluster.memory_limit, progress)

@@ -76,6 +76,12 @@ class Job(Regression, Cluster):
     timezone: Annotated[str | None, Read(values.optional(values.zone))] = None
     """The IANA zone of the schedule and of "today", such as "America/New_York"."""
 
+    retries: Annotated[int, Read(lambda v: values.integer(v, 0, 100))] = 2
+    """How many times dasknw schedule tries a failed slot again."""
+
+    retry_delay: Annotated[str, Read(values.age)] = "10m"
+    """How long it waits before each of those tries."""
+
     report: Location = None
     """The path of a self-contained HTML report."""
 

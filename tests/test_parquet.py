@@ -259,7 +259,7 @@ def test_bounds_cover_columns_without_nulls(tmp_path):
     [chunk] = source_of(file, "x", "gaps", "big", "day", "time", "label").chunks(10)
     bounds = dict(chunk.bounds)
     low, high = bounds.pop("big")
-    assert 0 < low <= 2**53 + 1 and 2**63 + 1 <= high
+    assert 0 < low <= 2**53 + 1 and high >= 2**63 + 1
     assert bounds == {"x": (-1, 2.5), "day": (86400e9, 172800e9), "time": (1e6, 2e6)}
     assert source_of(file, "x", filters=[["x", ">", 0]]).chunks(10)[0].bounds == {}
 

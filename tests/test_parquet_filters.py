@@ -215,3 +215,8 @@ def test_globs_and_lists_give_partition_columns(tmp_path):
     lake(tmp_path, "day", DAYS[:2])
     for paths in (tmp_path / "day=*" / "*.parquet", list(tmp_path.iterdir())):
         assert copy(paths).to_pydict() == {"row": [0, 1], "day": DAYS[:2]}
+
+
+def test_query_folders_are_labels_if_the_training_ones_are(tmp_path):
+    train = source_of(lake(tmp_path / "train", "month", ["09", "10"]), "month")
+    assert read(lake(tmp_path / "query", "Month", ["10"]), "month", like=train.schema) == ["10"]

@@ -62,7 +62,13 @@ class DataFile:
                 with pa.OSFile(self.url) as stream:
                     return stream.read_at(stop - start, start)
             filesystem, path = open_filesystem(self.url, self.storage_options)
-            return retry(filesystem.cat_file, path, start=start, end=stop) if start < stop else b""
+            data = retry(filesystem.cat_file, path, start=start, end=stop) if start < stop else b""
+        if len(data) != stop - start:
+            self.check_unchanged()
+            raise DasknwError(
+                f"The server of {self.origin} ignores byte ranges. Copy the file first."
+            )
+        return data
 
     def open(self) -> pa.NativeFile:
         if self.local:

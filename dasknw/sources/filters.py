@@ -13,7 +13,8 @@ import pyarrow as pa
 from pyarrow import types
 
 from dasknw.errors import InputError, suggestion
-from dasknw.sources.schemas import is_text, value_type
+from dasknw.model.columns import plain
+from dasknw.sources.schemas import is_text
 from dasknw.sources.statistics import nanoseconds_per_unit
 
 _COMPARISONS = {
@@ -139,7 +140,7 @@ def operands(condition: Condition, kind: pa.DataType) -> pa.Array:
 
 def _comparable(kind: pa.DataType) -> pa.DataType:
     """Return the nearest type that Arrow can compare."""
-    kind = value_type(kind)
+    kind = plain(kind)
     if types.is_string_view(kind):
         return pa.large_string()
     return pa.float32() if types.is_float16(kind) else kind

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from dasknw.errors import InputError
+from dasknw.model.columns import plain
 from dasknw.sources.base import Chunk
 from dasknw.sources.chunks import BATCH_BYTES, ParquetChunk, Recipe
 from dasknw.sources.files import DataFile
@@ -27,6 +28,7 @@ from dasknw.sources.footers import Footer, FooterReader
 from dasknw.sources.layout import Layout, Variant
 from dasknw.sources.listing import list_files
 from dasknw.sources.partitions import Partition, Partitions
+from dasknw.sources.schemas import is_text
 from dasknw.sources.storage import StorageOptions, map_requests, redact
 
 MAX_FILES = 500_000  # the client keeps a summary of each footer
@@ -36,7 +38,8 @@ class ParquetSource:
     """The rows of these files, folders and globs that pass `filters`.
 
     Every footer is checked for `columns`. With `keep_all`, the other columns are given one
-    schema too, so that `passthrough` can copy them.
+    schema too, so that `passthrough` can copy them. A partition key is text if the column is
+    text in `like`, the training schema: the query folder month=10 must match a label among 01 to 12.
     """
 
     def __init__(
@@ -47,10 +50,12 @@ class ParquetSource:
         filters: Sequence[Any] = (),
         storage_options: StorageOptions = None,
         keep_all: bool = False,
+        like: pa.Schema | None = None,
     ) -> None:
         wanted = parse_filters(filters)
         listed, root = list_files(paths, storage_options)
-        partitions = Partitions([file.url for file in listed], root)
+        labels = [field.name for field in like or () if is_text(plain(field.type))]
+        partitions = Partitions([file.url for file in listed], root, labels)
         unsettled = {at: left for at, left in enumerate(partitions.settle(wanted)) if left}
         _check_count(len(unsettled), root, filters)
         files = [listed[at] for at in unsettled]

@@ -33,18 +33,19 @@ _SPELLINGS = [
 class Partitions:
     """The partitions of a table's files. Types come from all of them, before any is pruned."""
 
-    def __init__(self, urls: Sequence[str], root: str) -> None:
+    def __init__(self, urls: Sequence[str], root: str, labels: Iterable[str]) -> None:
+        """Keys named in `labels` are text, whatever their values look like."""
         self.values = [_parse(url) for url in urls]
         self.inner_keys = [tuple(_parse(url[len(root) :])) for url in urls]
-        self._types: dict[str, pa.DataType] = {}
+        self._types = {key.casefold(): pa.string() for key in labels}
 
     def type_of(self, key: str) -> pa.DataType:
-        if key not in self._types:
+        if (key := key.casefold()) not in self._types:
             self._types[key] = _spelt_type(
                 value
                 for partition in self.values
                 for name, value in partition.items()
-                if name.casefold() == key.casefold()
+                if name.casefold() == key
             )
         return self._types[key]
 

@@ -7,6 +7,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from dasknw.errors import InputError
+from dasknw.model.columns import plain, sort_of
 
 
 class Spelling:
@@ -24,10 +25,6 @@ class Spelling:
 
 def is_text(kind: pa.DataType) -> bool:
     return types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind)
-
-
-def value_type(kind: pa.DataType) -> pa.DataType:
-    return kind.value_type if types.is_dictionary(kind) else kind
 
 
 def common_type(column: str, origins: Mapping[pa.DataType, str]) -> pa.DataType:
@@ -52,12 +49,12 @@ def _widen(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
     if types.is_dictionary(one) and types.is_dictionary(other):
         values = _widen(one.value_type, other.value_type)
         return values and pa.dictionary(pa.int32(), values, one.ordered and other.ordered)
-    pair = one, other = value_type(one), value_type(other)
+    pair = one, other = plain(one), plain(other)
     if one == other:
         return one
     if all(map(is_text, pair)):
         return pa.large_string()
-    if any(map(types.is_floating, pair)) and all(map(_is_number, pair)):
+    if any(map(types.is_floating, pair)) and all(sort_of(kind) == "numbers" for kind in pair):
         return pa.float64()
     if any(map(types.is_timestamp, pair)):
         pair = one, other = tuple(pa.timestamp("s") if types.is_date(t) else t for t in pair)
@@ -70,10 +67,6 @@ def _widen(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
         return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
     except pa.ArrowException:
         return None
-
-
-def _is_number(kind: pa.DataType) -> bool:
-    return types.is_integer(kind) or types.is_floating(kind) or types.is_decimal(kind)
 
 
 def conform(values: pa.Array, field: pa.Field, origin: str) -> pa.Array:

@@ -8,7 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import types
 
-_NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+from dasknw.model.columns import ticks_per_second
+
 _DAY = 86_400 * 10**9
 _UNKNOWN = math.nan, math.nan
 
@@ -16,7 +17,7 @@ _UNKNOWN = math.nan, math.nan
 def nanoseconds_per_unit(kind: pa.DataType) -> int | None:
     """Return the length of one tick of a time as Parquet stores it; None for other types."""
     if types.is_timestamp(kind) or types.is_duration(kind):
-        return _NANOSECONDS[kind.unit]
+        return 10**9 // ticks_per_second(kind)
     return _DAY if types.is_date(kind) else None
 
 

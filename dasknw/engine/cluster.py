@@ -60,7 +60,7 @@ class ClusterExecutor(Executor):
     def __init__(
         self, client: Client, cleanup: ExitStack, progress: Progress | None, check: tuple | None
     ) -> None:
-        self._client, self._cleanup, self._check = client, cleanup, check
+        self.client, self._cleanup, self._check = client, cleanup, check
         self._address = client.scheduler.address
         self._tally = Tally(progress)
         self._token, self._tickets = uuid.uuid4().hex, itertools.count()
@@ -96,7 +96,7 @@ class ClusterExecutor(Executor):
         ticket = next(self._tickets)
         try:
             with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1PB"}):
-                future = self._client.submit(
+                future = self.client.submit(
                     lambda runner, *rest: pickle.loads(runner)(*rest),
                     pickle.dumps(_run),
                     pickle.dumps((checks.versions(), slots)),
@@ -114,7 +114,7 @@ class ClusterExecutor(Executor):
         futures = [ref for ref in refs if isinstance(ref, Future)]
         self._staffed = time.monotonic()
         try:
-            results = iter(self._wait(lambda: self._client.gather(futures), self._inspect_if_due))
+            results = iter(self._wait(lambda: self.client.gather(futures), self._inspect_if_due))
         except DasknwError:
             raise
         except KilledWorker as error:
@@ -129,14 +129,14 @@ class ClusterExecutor(Executor):
 
     def peak_memory(self) -> dict[str, int]:
         with suppress(DasknwError):  # the work is done, and must not fail for want of a figure
-            return self._request(lambda: self._client.run(peak_bytes, on_error="ignore"))
+            return self._request(lambda: self.client.run(peak_bytes, on_error="ignore"))
         return {}
 
     def close(self) -> None:
         with self._cleanup:
             unfinished = [future for future in list(self._futures) if not future.done()]
-            if unfinished and self._client.status == "running":
-                self._client.cancel(unfinished)
+            if unfinished and self.client.status == "running":
+                self.client.cancel(unfinished)
 
     def _inspect_if_due(self) -> None:
         if time.monotonic() - self._inspected >= INSPECTION_SECONDS:
@@ -144,7 +144,7 @@ class ClusterExecutor(Executor):
 
     def _inspect(self) -> dict[str, Any]:
         """Return the workers, after checking the new ones. Raises if none has worked for long."""
-        workers = self._request(lambda: self._client.scheduler.identity(n_workers=-1))["workers"]
+        workers = self._request(lambda: self.client.scheduler.identity(n_workers=-1))["workers"]
         if self._check and (new := list(workers.keys() - self._checked)):
             self._check_workers(new, self._check)
         self._inspected = time.monotonic()
@@ -164,7 +164,7 @@ class ClusterExecutor(Executor):
         return workers
 
     def _check_workers(self, workers: list[str], check: tuple) -> None:
-        run = functools.partial(self._client.run, workers=workers, on_error="return")
+        run = functools.partial(self.client.run, workers=workers, on_error="return")
         try:
             answers = self._request(lambda: run(checks.check_worker, *check))
         except DasknwError:  # a worker that died just now is as silent as a lost scheduler
@@ -190,12 +190,12 @@ class ClusterExecutor(Executor):
             except FutureCancelledError as error:
                 raise self._lost() from error
 
-        if self._client.status != "running":
+        if self.client.status != "running":
             raise self._lost()
-        loop: Any = self._client.loop
+        loop: Any = self.client.loop
         call = asyncio.run_coroutine_threadsafe(run(), loop.asyncio_loop)
         while not concurrent.futures.wait([call], INSPECTION_SECONDS / 2).done:
-            if self._client.status != "running":
+            if self.client.status != "running":
                 raise self._lost()
             meanwhile()
         return call.result()

@@ -1,12 +1,12 @@
 """Columns as sources give them, and their conversion to numbers, times and labels."""
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
-Column = np.ndarray | pa.Array | pa.ChunkedArray  # a NumPy column is numeric, with NaN for null
+Column: TypeAlias = np.ndarray | pa.Array | pa.ChunkedArray  # NumPy: numbers, with NaN for null
 Columns = Mapping[str, Column]
 Sort = Literal["numbers", "text", "booleans", "naive times", "zoned times", "durations", "nulls"]
 
@@ -112,7 +112,8 @@ def labels(column: Column, like: pa.DataType) -> pa.Array:
     """Return labels in a type that depends only on the training column's type, `like`."""
     array, like = arrow(column), plain(like)
     if sort_of(like) == "text":
-        return array.cast(pa.large_binary())
+        text = array.cast(pa.string()) if pa.types.is_integer(array.type) else array
+        return text.cast(pa.large_binary())
     if sort_of(like) != "numbers":
         return array.cast(like)
     if pa.types.is_integer(like) and pa.types.is_integer(array.type):

@@ -138,7 +138,7 @@ class Encoder:
         valid = _finite(checked)
         missing = np.zeros(count, bool) if valid is None else ~valid
         unseen, live = np.zeros(count, bool), ~missing
-        for feature in variables.discrete:
+        for feature in (f for f in variables.discrete if f.kind == "categorical" or f.levels):
             labels = variables.labels(feature.name, batch[feature.name])
             unseen |= codes(labels, self.profile.labels[feature.name]) == -1
         for position, feature in zip(self.layout.discrete, self.discrete, strict=True):

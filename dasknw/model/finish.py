@@ -78,7 +78,7 @@ class _Batch:
         self.low, self.high = spread.low[:, group], spread.high[:, group]
         geometry = fit.encoder.geometry
         self.tangents = None
-        if fit.options.gradient or (geometry.curved and self.shape.degree):
+        if self.shape.order and (fit.options.gradient or geometry.curved):
             self.names, self.jacobian = geometry.jacobian(rows.T[self.shape.polynomial])
         if geometry.curved and self.shape.degree:
             self.tangents = self.jacobian / np.linalg.norm(self.jacobian, axis=1, keepdims=True)
@@ -170,7 +170,7 @@ class _Batch:
         found = {"prediction": prediction}
         if self.fit.options.interval is not None:
             found |= self._interval(solution, right, degree, prediction, self.fit.options.interval)
-        if self.fit.options.gradient and degree == self.shape.degree or self.fit.options.gradient and degree:
+        if self.fit.options.gradient and (degree or not self.shape.degree):
             found |= self._gradient(solution, degree)
         return found
 

@@ -139,8 +139,10 @@ class Variables:
 
     def check_queries(self, schema: pa.Schema) -> None:
         for name in self.query_columns:
-            ours, theirs = sort_of(self.types[name]), sort_of(_type(schema, name, "queries"))
-            if theirs not in (ours, "nulls"):
+            type_ = _type(schema, name, "queries")
+            ours, theirs = sort_of(self.types[name]), sort_of(type_)
+            # Folder names such as store=7 read as integers, unless one of them is store=7b.
+            if theirs not in (ours, "nulls") and not (ours == "text" and pa.types.is_integer(type_)):
                 raise InputError(
                     f"The column {name!r} holds {ours} in the training data and {theirs} in the "
                     "queries. Store it the same way in both."

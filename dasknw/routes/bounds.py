@@ -1,0 +1,59 @@
+"""Verdicts on a box of rows for a pack of queries: skip it, take it whole, or look inside.
+
+A verdict is SKIP, WHOLE, or else an urgency: the walk opens the most urgent box first.
+"""
+
+import math
+from functools import reduce
+
+from dasknw.model.shape import Shape
+from dasknw.model.sums import MASS, SHIFT, SLACK, SQUARE_SLACK
+from dasknw.routes.lanes import Lanes, Mask, Memory, Variable, constant, when
+from dasknw.routes.powers import exp2
+from dasknw.routes.weights import Pack
+
+SKIP, WHOLE = -math.inf, math.inf
+_BITE = 1 / 8  # one box may take this share of what is left of a query's leeway
+
+
+def judge(shape: Shape, wholes: bool, box: Memory, columns: Memory, sums: Memory, parameters: Memory) -> Lanes:
+    """Skip a box that no query would miss, and charge the most it could weigh to their slack."""
+    pack = Pack(shape, columns, parameters)
+    distance, factors = pack.to_box(box)
+    if shape.compact:
+        reached = pack.inside(pack.windowed(distance))
+        if factors is not None:
+            reached &= factors > -math.inf
+        verdict = reached.select(0, SKIP).greatest()
+        return (reached.any() & (~reached | _smooth(pack, box)).all()).select(verdict + WHOLE, verdict) if wholes else verdict
+
+    exponent = pack.weight(distance, factors).exponent
+    assert exponent is not None
+    most = exp2((exponent - sums[SHIFT]).min(300), 4) * (box.each(2 * shape.layout.boxed) * 1.001)
+    missed = most
+    if shape.order:
+        reach = reduce(Lanes.max, [pack.farthest(box, c) for c in shape.polynomial], constant(1))
+        missed = (most > 0).select(most * reach**shape.order, 0)
+    urgency = exponent.max(-1e308).greatest()
+    verdict = Variable(urgency)
+    with when(((missed <= _BITE * (pack.leeway * sums[MASS] - sums[SLACK])) | (missed == 0)).all()):
+        sums[SLACK] = sums[SLACK] + missed
+        sums[SQUARE_SLACK] = most.fma(missed, sums[SQUARE_SLACK])
+        verdict.lanes = urgency.like(SKIP)
+    return verdict.lanes
+
+
+def _smooth(pack: Pack, box: Memory) -> Mask:
+    """Say for which queries a compact kernel is one polynomial throughout the box."""
+    smooth = pack.inside(pack.norm([pack.farthest(box, axis) for axis in range(pack.layout.axes)]))
+    kernel = pack.shape.named
+    return smooth if kernel and kernel.even else smooth & (pack.gap(box, 0) > 0)
+
+
+def judge_nearness(shape: Shape, box: Memory, columns: Memory, radii: Memory, parameters: Memory) -> Lanes:
+    """Skip a box that holds nothing nearer than each query's k-th neighbour so far."""
+    distance, factors = Pack(shape, columns, parameters).to_box(box)
+    nearer = distance.squared < radii[0]
+    if factors is not None:
+        nearer &= factors > -math.inf
+    return nearer.select(-distance.squared, SKIP).greatest()

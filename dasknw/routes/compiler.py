@@ -1,0 +1,114 @@
+"""Compiles with Numba on first use, and keeps the machine code in a cache that is safe to share.
+
+Numba's cache gives wrong numbers when two processes add different variants to one index, and
+misses edits to other files. So each variant here has one signature and an index of its own, in a
+folder named for the source and the processor. Racing processes then write the same thing.
+"""
+
+import hashlib
+import logging
+import os
+import threading
+import types
+from collections.abc import Callable
+from functools import cache, wraps
+from pathlib import Path
+from typing import Annotated, Any, ParamSpec, TypeVar, get_type_hints
+
+import numba
+import numpy as np
+from llvmlite import binding
+
+Floats = Annotated[np.ndarray, numba.float64[::1]]
+Matrix = Annotated[np.ndarray, numba.float64[:, ::1]]
+Indices = Annotated[np.ndarray, numba.int64[::1]]
+IndexMatrix = Annotated[np.ndarray, numba.int64[:, ::1]]
+# Arrays that came from another worker or from a cache may be read-only.
+FloatsIn = Annotated[np.ndarray, numba.types.Array(numba.float64, 1, "C", readonly=True)]
+MatrixIn = Annotated[np.ndarray, numba.types.Array(numba.float64, 2, "C", readonly=True)]
+IndicesIn = Annotated[np.ndarray, numba.types.Array(numba.int64, 1, "C", readonly=True)]
+
+Parameters = ParamSpec("Parameters")
+Returned = TypeVar("Returned")
+
+inlined = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+_lock = threading.RLock()
+_log = logging.getLogger("dasknw")
+
+
+def compiled(function: Callable[Parameters, Returned]) -> Callable[Parameters, Returned]:
+    """Compile a serial function that releases the GIL, for the types that it is annotated with."""
+
+    def build(named: Callable[..., Any], cached: bool) -> Any:
+        hints = get_type_hints(function, include_extras=True)
+        scalars = {int: numba.int64, float: numba.float64, bool: numba.boolean}
+        signature = tuple(
+            scalars.get(hint) or hint.__metadata__[0] for name, hint in hints.items() if name != "return"
+        )
+        return numba.njit(signature, nogil=True, error_model="numpy", cache=cached)(named)
+
+    @wraps(function)
+    def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Returned:
+        return variant(function, (), build)(*args, **kwargs)
+
+    return call
+
+
+_variants: dict[tuple, Any] = {}
+
+
+def variant(
+    function: Any, key: tuple, build: Callable[[Any, bool], Any], keep: bool = True, **names: Any
+) -> Any:
+    """Return `build(function, cached)`, made once for each key, with `names` as extra globals.
+
+    With `keep`, the code is also kept on disk, so the key's `repr` must say all about it.
+    """
+    if (found := _variants.get((function, key))) is not None:
+        return found
+    with _lock:
+        if (function, key) not in _variants:
+            named = types.FunctionType(function.__code__, function.__globals__ | names)
+            named.__qualname__ += "_" + hashlib.sha256(repr(key).encode()).hexdigest()[:24]
+            _variants[function, key] = _built(named, build, cache_folder() if keep else None)
+        return _variants[function, key]
+
+
+def _built(function: Any, build: Callable[[Any, bool], Any], folder: Path | None) -> Any:
+    if folder is None:
+        return build(function, False)
+    stored = list(folder.glob(f"*/*{function.__qualname__}*"))
+    if not stored:
+        _say_compiling()
+    theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+    try:
+        return build(function, True)
+    except Exception:
+        # A damaged entry or a full disk costs only time. Any other fault will recur just below.
+        for path in stored:
+            path.unlink(missing_ok=True)
+        return build(function, False)
+    finally:
+        numba.config.CACHE_DIR = theirs
+
+
+@cache
+def _say_compiling() -> None:
+    _log.info("Compiling for this processor. It takes a few seconds, the first time only.")
+
+
+@cache
+def cache_folder() -> Path | None:
+    """Return the folder for this source and processor, or None if it cannot be written."""
+    digest = hashlib.sha256(f"{numba.__version__} {binding.get_host_cpu_name()}".encode())
+    digest.update(binding.get_host_cpu_features().flatten().encode())
+    package = Path(__file__).parents[1]
+    for path in sorted([*package.glob("routes/*.py"), *package.glob("model/*.py")]):
+        digest.update(path.read_bytes())
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    folder = Path(os.environ.get("DASKNW_CACHE_DIR") or f"{home}/dasknw", digest.hexdigest()[:16])
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError:
+        return None
+    return folder if os.access(folder, os.W_OK) else None

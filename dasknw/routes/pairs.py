@@ -1,0 +1,111 @@
+"""The routes that weigh pairs of a row and a query: direct, products, pruned and moments."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from dasknw.errors import InputError
+from dasknw.model.encoding import Queries
+from dasknw.model.fit import Fit
+from dasknw.model.sums import Nearest, Sums
+from dasknw.routes import bounds, functions, products, proxies, tiles, tree, walks
+from dasknw.routes.distinct import merge_identical
+from dasknw.routes.lanes import LANES
+from dasknw.routes.routines import routine
+
+_SLAB_BYTES = 1 << 18  # of rows, which then stay in the second-level cache
+_UNSPLIT = 2**62
+
+
+class _Packed:
+    """A block of queries, cut into packs of neighbours from one group."""
+
+    def __init__(self, fit: Fit, queries: Queries, order: np.ndarray | None, near: bool) -> None:
+        self.fit, self.queries = fit, queries.rows
+        if order is None:
+            order, _ = tree.ordered(fit, queries.rows, queries.live, LANES if near else _UNSPLIT)
+        self.order = order
+        first = np.arange(0, len(order), LANES)
+        root = np.zeros_like(first)
+        if fit.layout.grouped:
+            group = queries.rows[order, fit.layout.group].astype(np.int64)
+            place = np.arange(len(order))
+            group_start = np.maximum.accumulate(place * (np.diff(group, prepend=-1) != 0))
+            first = np.flatnonzero((place - group_start) % LANES == 0)
+            root = group[first]
+        self.packs = np.empty((len(first), 3), np.int64)
+        self.packs[:, walks.FIRST], self.packs[:, walks.ROOT] = first, root
+        self.packs[:-1, walks.END], self.packs[-1:, walks.END] = first[1:], len(order)
+
+    def _routine(self, trace: Callable[..., Any], *key: object) -> int:
+        # Code that calls a user's function holds addresses, which another process cannot use.
+        return routine(trace, self.fit.shape, *key, keep=self.fit.shape.boundable)
+
+    def _tree(self, rows: np.ndarray, least: int) -> tree.Tree:
+        # Splitting costs about as much as one pack, so a few packs deserve only a shallow tree.
+        return tree.grow(self.fit, rows, max(least, len(rows) // (8 * len(self.packs) ** 2)))
+
+    def _descend(self, grown: tree.Tree, state: np.ndarray, *rest: Any) -> None:
+        queries = self.queries, self.order, self.packs
+        _check(walks.descend(*grown, *queries, state, self.fit.parameters, *rest))
+
+
+class Summer(_Packed):
+    """Adds batches of training rows to the sums of a block of queries."""
+
+    def __init__(
+        self, fit: Fit, route: str, queries: Queries, start: Sums | None = None, order: np.ndarray | None = None
+    ) -> None:
+        super().__init__(fit, queries, order, near=route in ("pruned", "moments"))
+        self.route, self.state = route, start or Sums.empty(fit.shape, len(queries.rows))
+
+    def add(self, rows: np.ndarray) -> None:
+        if not len(rows) or not len(self.packs):
+            return
+        fit, shape = self.fit, self.fit.shape
+        if len(self.packs) > 16:
+            rows = merge_identical(rows, fit.layout.keys)
+        if self.route in ("direct", "products"):
+            self._scan(rows)
+            return
+        wholes = self.route == "moments"
+        grown = self._tree(rows, 48 if wholes else 96)
+        grown = proxies.with_proxies(shape, grown) if wholes else grown
+        add, judge = self._routine(tiles.add_rows), self._routine(bounds.judge, wholes)
+        self._descend(grown, self.state.values, add, judge, wholes and proxies.count(shape), False)
+
+    def _scan(self, rows: np.ndarray) -> None:
+        order, nodes = tree.ordered(self.fit, rows, np.arange(len(rows)), _UNSPLIT)
+        rows, queries = rows[order] if self.fit.layout.grouped else rows, self.queries
+        operands = self.route == "products" and products.operands(self.fit, rows, queries, self.order)
+        if operands:
+            rows, queries, single = operands
+        add = self._routine(products.add_rows, single) if operands else self._routine(tiles.add_rows)
+        slab = max(1, _SLAB_BYTES // rows.strides[0] // tiles.TILE) * tiles.TILE
+        state = self.state.values, self.fit.parameters
+        _check(walks.scan(rows, nodes, queries, self.order, self.packs, *state, add, slab))
+
+
+class Searcher(_Packed):
+    """Finds the nearest rows to a block of queries, over batches of training rows."""
+
+    def __init__(self, fit: Fit, route: str, queries: Queries) -> None:
+        self.prunes = isinstance(fit.shape.metric, str)
+        super().__init__(fit, queries, None, near=self.prunes)
+        self.state = Nearest(np.full((len(queries.rows), fit.neighbors), np.inf))
+
+    def add(self, rows: np.ndarray) -> None:
+        if len(rows) and len(self.packs):
+            grown = self._tree(rows, 48 if self.prunes else _UNSPLIT)
+            judge = self._routine(bounds.judge_nearness) if self.prunes else 0
+            self._descend(grown, self.state.squared, self._routine(tiles.measure_rows), judge, 0, True)
+
+
+def _check(faults: float) -> None:
+    if faults:
+        error = functions.failure.__dict__.pop("error", None)
+        problem = f"raised {error!r}" if error else "failed, or gave NaN or a negative number"
+        raise InputError(
+            f"Your kernel or metric function {problem}. It must return one number, 0 or more."
+        ) from error

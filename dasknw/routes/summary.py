@@ -1,0 +1,128 @@
+"""Cell summaries: training rows compressed to the moments of the occupied cells of a grid."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dasknw.model.shape import Layout
+from dasknw.routes import cell_tiles
+from dasknw.routes.cell_tiles import CELL_TILE
+from dasknw.routes.compiler import FloatsIn, IndicesIn, Matrix, MatrixIn, compiled
+from dasknw.routes.distinct import distinct
+from dasknw.routes.grid import FARTHEST_CELL, Grid
+from dasknw.routes.routines import at, call, routine
+from dasknw.routes.tree import grouped
+
+LEAST_ROWS = 16  # a cell with fewer keeps them as rows, so that scattered tails cost little
+
+
+@dataclass(frozen=True)
+class Summary:
+    layout: Layout
+    grid: Grid
+    keys: np.ndarray  # (cells, key columns)
+    moments: np.ndarray  # (cells, channels * order^axes), about each cell's centre
+    loose: np.ndarray  # the rows of sparse cells
+
+    def merged(self, other: "Summary") -> "Summary":
+        summariser = Summariser(self.layout, self.grid, len(self.keys) + len(other.keys))
+        for summary in (self, other):
+            summariser.include(summary)
+        return summariser.state
+
+
+class Summariser:
+    """Accumulates many batches, since the summary of one can be larger than its rows."""
+
+    def __init__(self, layout: Layout, grid: Grid, expected_cells: int, region: int = 0) -> None:
+        self.layout, self.grid, self.region = layout, grid, region
+        self._columns, self._widths = grid.key_columns(layout), grid.key_widths(layout)
+        self._keys = np.empty((0, len(self._columns)))
+        self._moments = np.zeros((expected_cells, layout.channels * grid.order**layout.axes))
+        self._loose = [np.empty((0, layout.width))]
+
+    def add(self, rows: np.ndarray) -> None:
+        self._absorb(self.grid.in_region(self.layout, rows, self.region))
+        if sum(map(len, self._loose[1:])) > max(len(self._loose[0]), 1 << 17):
+            self._settle()
+
+    def include(self, summary: Summary) -> None:
+        cells, keys = distinct(summary.keys, np.arange(len(self._columns)), known=self._keys)
+        self._extend(keys[len(self._keys) :])
+        _add_at(self._moments, cells, summary.moments)
+        self._loose.append(summary.loose)
+
+    @property
+    def state(self) -> Summary:
+        self._settle()
+        return Summary(self.layout, self.grid, self._keys, self._moments[: len(self._keys)], self._loose[0])
+
+    def _settle(self) -> None:
+        """Loose rows from different batches may fill a cell between them."""
+        loose, self._loose = np.concatenate(self._loose), []
+        self._absorb(loose)
+
+    def _extend(self, keys: np.ndarray) -> None:
+        used, self._keys = len(self._keys), np.concatenate([self._keys, keys])
+        if len(self._keys) > len(self._moments):
+            old, self._moments = self._moments, np.zeros((len(self._keys) * 3 // 2, self._moments.shape[1]))
+            self._moments[:used] = old[:used]
+
+    def _absorb(self, rows: np.ndarray) -> None:
+        layout, known = self.layout, len(self._keys)
+        cells, keys = distinct(rows, self._columns, self._widths, self._keys)
+        order, counts = grouped(cells, len(keys))
+        places = np.ascontiguousarray(keys[:, -layout.axes :])
+        dense = (counts >= LEAST_ROWS) & (abs(places) < FARTHEST_CELL).all(axis=1)
+        dense[:known] = True
+        self._extend(keys[known:][dense[known:]])
+        slots = np.where(dense, np.cumsum(dense) - 1, -1)
+        add = routine(cell_tiles.add_moments, layout.axes, self.grid.order, layout.channels)
+        widths = np.array(self.grid.widths)
+        self._loose.append(_add_rows(rows, order, counts, slots, places, widths, layout.keys, self._moments, add))
+
+
+@compiled
+def _add_at(totals: Matrix, places: IndicesIn, values: MatrixIn) -> None:
+    for row, place in enumerate(places):
+        for column in range(values.shape[1]):
+            totals[place, column] += values[row, column]
+
+
+@compiled
+def _add_rows(
+    rows: MatrixIn,
+    order: IndicesIn,
+    counts: IndicesIn,
+    slots: IndicesIn,
+    places: MatrixIn,
+    widths: FloatsIn,
+    keys: int,
+    moments: Matrix,
+    add: int,
+) -> Matrix:
+    """Add each cell's rows to the moments in its slot. Return the rows of cells without one."""
+    axes, channels = len(widths), rows.shape[1] - keys
+    tile, sparse = np.empty((CELL_TILE, axes + channels)), 0
+    for cell in range(len(counts)):
+        sparse += counts[cell] * (slots[cell] < 0)
+    loose, stop = np.empty((sparse, rows.shape[1])), 0
+    for cell in range(len(counts)):
+        start, stop = stop, stop + counts[cell]
+        if slots[cell] < 0:
+            for index in range(start, stop):
+                for column in range(rows.shape[1]):
+                    loose[len(loose) - sparse, column] = rows[order[index], column]
+                sparse -= 1
+            continue
+        for first in range(start, stop, CELL_TILE):
+            members = order[first : min(first + CELL_TILE, stop)].view(np.uint64)
+            for axis in range(axes):
+                centre, scale = (places[cell, axis] + 0.5) * widths[axis], 2 / widths[axis]
+                for index in range(len(members)):
+                    tile[index, axis] = (rows[members[index], axis] - centre) * scale
+            for channel in range(channels):
+                for index in range(len(members)):
+                    tile[index, np.uint64(axes + channel)] = rows[members[index], np.uint64(keys + channel)]
+            call(add, at(tile), len(members), at(moments, slots[cell]), 0, 0)
+    return loose

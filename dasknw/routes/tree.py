@@ -1,0 +1,140 @@
+"""A k-d tree over one batch of rows. Files come unsorted, so each task orders its own rows."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dasknw.model.fit import Fit
+from dasknw.routes.compiler import FloatsIn, IndexMatrix, Indices, IndicesIn, Matrix, MatrixIn, compiled, inlined
+
+START, STOP, LEFT, PROXY = range(4)  # a node's rows, its first child or 0, and its proxies or 0
+_PROBES = 12  # rows that choose each split
+
+
+class Tree(NamedTuple):
+    rows: np.ndarray
+    nodes: np.ndarray  # node g is the root of group g; children follow their parents, in pairs
+    boxes: np.ndarray  # for each node: lows, highs, and the total weight
+
+
+def ordered(fit: Fit, rows: np.ndarray, positions: np.ndarray, leaf: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return these positions in tree order, and the tree's nodes."""
+    layout, groups = fit.layout, fit.encoder.centres.shape[1]
+    counts = np.array([len(positions)])
+    if layout.grouped:
+        group = rows[positions, layout.group].astype(np.int64)
+        order, counts = grouped(group, groups)
+        positions = positions[order]
+    else:
+        positions = positions.copy()
+    return positions, _split(rows, positions, counts, _stretch(fit), leaf)
+
+
+def _stretch(fit: Fit) -> np.ndarray:
+    """Return how many bandwidths one unit of each boxed column is worth, to choose splits."""
+    layout = fit.layout
+    stretch = np.zeros(layout.boxed)
+    stretch[: layout.axes] = 1 / fit.widths[: layout.axes]
+    for column, factor in zip(layout.discrete, fit.factors, strict=True):
+        stretch[column] = np.sqrt(-2 * np.log(max(factor, 1e-300)))
+    if layout.past_only:
+        stretch[layout.time] = 1e-300  # the last resort
+    return stretch
+
+
+def grow(fit: Fit, rows: np.ndarray, leaf: int) -> Tree:
+    order, nodes = ordered(fit, rows, np.arange(len(rows)), leaf)
+    rows = rows.take(order, axis=0)
+    return Tree(rows, nodes, _boxes(rows, nodes, fit.layout.boxed, fit.layout.keys))
+
+
+@compiled
+def grouped(group: IndicesIn, groups: int) -> tuple[Indices, Indices]:
+    """Sort by counting. Return the order, and the size of each group."""
+    counts, order = np.zeros(groups, np.int64), np.empty(len(group), np.int64)
+    for member in group:
+        counts[member] += 1
+    free, total = np.empty(groups, np.int64), 0
+    for index in range(groups):
+        free[index] = total
+        total += counts[index]
+    for index, member in enumerate(group):
+        order[free[member]] = index
+        free[member] += 1
+    return order, counts
+
+
+@inlined
+def _cut(rows: np.ndarray, order: np.ndarray, start: int, stop: int, step: int, stretch: np.ndarray) -> tuple[int, float]:
+    """Return the widest column of every `step`-th row, or -1, and a value that divides them."""
+    widest, best, pivot = -1, 0.0, 0.0
+    for column in range(len(stretch)):
+        low, high, total, count = np.inf, -np.inf, 0.0, 0
+        for index in range(start, stop, step):
+            x = rows[order[index], column]
+            low, high, total, count = min(low, x), max(high, x), total + x, count + 1
+        if (high - low) * stretch[column] > best:
+            widest, best = column, (high - low) * stretch[column]
+            pivot = total / count if low < total / count <= high else high
+    return widest, pivot
+
+
+@compiled
+def _split(rows: MatrixIn, order: Indices, counts: IndicesIn, stretch: FloatsIn, leaf: int) -> IndexMatrix:
+    nodes = np.empty((len(counts) + 2 * len(order), 4), np.int64)  # untouched pages cost nothing
+    waiting, above = np.empty(len(counts) + len(order), np.int64), np.empty(len(order), np.int64)
+    used, start = len(counts), 0
+    for root in range(used):
+        nodes[root, START], nodes[root, STOP], waiting[root] = start, start + counts[root], root
+        start += counts[root]
+    depth = used
+    while depth:
+        depth -= 1
+        node = waiting[depth]
+        start, stop = nodes[node, START], nodes[node, STOP]
+        nodes[node, LEFT] = nodes[node, PROXY] = 0
+        if stop - start <= leaf:
+            continue
+        column, pivot = _cut(rows, order, start, stop, max(1, (stop - start) // _PROBES), stretch)
+        if column < 0:
+            column, pivot = _cut(rows, order, start, stop, 1 + 0 * stop, stretch)
+        if column < 0:
+            continue
+        # Writing to both sides and advancing one avoids a branch that could not be predicted.
+        middle, high = np.uint64(start), np.uint64(0)
+        for index in range(np.uint64(start), np.uint64(stop)):
+            order[middle] = above[high] = row = order[index]
+            below = np.uint64(rows[np.uint64(row), np.uint64(column)] < pivot)
+            middle += below
+            high += np.uint64(1) - below
+        for index in range(high):
+            order[middle + index] = above[index]
+        nodes[node, LEFT] = used
+        nodes[used, START], nodes[used, STOP] = start, middle
+        nodes[used + 1, START], nodes[used + 1, STOP] = middle, stop
+        waiting[depth], waiting[depth + 1] = used + 1, used
+        used, depth = used + 2, depth + 2
+    return nodes[:used]
+
+
+@compiled
+def _boxes(rows: MatrixIn, nodes: IndexMatrix, boxed: int, weight: int) -> Matrix:
+    boxes = np.empty((len(nodes), 2 * boxed + 1))
+    for node in range(len(nodes) - 1, -1, -1):
+        left, total = nodes[node, LEFT], 0.0
+        for column in range(boxed):
+            if left:
+                low = min(boxes[left, column], boxes[left + 1, column])
+                high = max(boxes[left, boxed + column], boxes[left + 1, boxed + column])
+            else:
+                low, high = np.inf, -np.inf
+                for row in range(nodes[node, START], nodes[node, STOP]):
+                    low, high = min(low, rows[row, column]), max(high, rows[row, column])
+            boxes[node, column], boxes[node, boxed + column] = low, high
+        if left:
+            total = boxes[left, 2 * boxed] + boxes[left + 1, 2 * boxed]
+        else:
+            for row in range(nodes[node, START], nodes[node, STOP]):
+                total += rows[row, weight]
+        boxes[node, 2 * boxed] = total
+    return boxes

@@ -59,7 +59,9 @@ def present(array: pa.Array) -> np.ndarray:
 def _filled(array: pa.Array) -> tuple[np.ndarray, np.ndarray | None]:
     """Return a numeric array's values, and where they are valid if any is null."""
     # Unlike `to_numpy`, this does not import pandas.
-    bare = pa.Array.from_buffers(array.type, len(array), [None, array.buffers()[1]], 0, array.offset)
+    bare = pa.Array.from_buffers(
+        array.type, len(array), [None, array.buffers()[1]], 0, array.offset
+    )
     return np.from_dlpack(bare), present(array) if array.null_count else None
 
 

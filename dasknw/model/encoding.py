@@ -82,7 +82,9 @@ class Encoder:
                 count += len(out)
         return rows[:count]
 
-    def _channels(self, keys: list[np.ndarray], targets: list[np.ndarray], weight: np.ndarray | None) -> list:
+    def _channels(
+        self, keys: list[np.ndarray], targets: list[np.ndarray], weight: np.ndarray | None
+    ) -> list:
         group = keys[self.layout.group].astype(np.intp) if self.layout.grouped else 0
         centred = [y - centres[group] for y, centres in zip(targets, self.centres, strict=True)]
         weighted = centred if weight is None else [weight * y for y in centred]
@@ -105,13 +107,18 @@ class Encoder:
             rest.append(codes(variables.groups(batch), frame.groups))
         checked = [*values.values(), *rest]
         checked += [
-            np.maximum(discrete[f.name], -1) if f.levels else discrete[f.name] for f in variables.discrete
+            np.maximum(discrete[f.name], -1) if f.levels else discrete[f.name]
+            for f in variables.discrete
         ]
         if self.cosine and values:
             checked.append(np.where(np.any(list(values.values()), axis=0), 0.0, np.nan))
         if self.fold:
             rest.append(numbers(batch[self.fold]))
-        keys = [*self.geometry.coordinates(values), *(discrete[f.name] for f in self.discrete), *rest]
+        keys = [
+            *self.geometry.coordinates(values),
+            *(discrete[f.name] for f in self.discrete),
+            *rest,
+        ]
         return keys, checked
 
     def queries(self, batches: Sequence[Columns], stepped: bool) -> Queries:
@@ -121,7 +128,15 @@ class Encoder:
         copies = 1 + 2 * len(self.geometry.steps()) * stepped
         if not parts:
             none = np.zeros(0, bool)
-            parts = [(np.zeros((copies, 0, self.layout.keys)), none, none, none, np.zeros((copies // 2, 0)))]
+            parts = [
+                (
+                    np.zeros((copies, 0, self.layout.keys)),
+                    none,
+                    none,
+                    none,
+                    np.zeros((copies // 2, 0)),
+                )
+            ]
         rows, missing, unseen, live, steps = (
             field[0] if len(field) == 1 else np.concatenate(field, axis=min(field[0].ndim - 1, 1))
             for field in zip(*parts, strict=True)
@@ -150,7 +165,10 @@ class Encoder:
         _check_latitudes(variables, values, live)
 
         steps = self.geometry.steps() if stepped else {}
-        rows, spans = np.empty((1 + 2 * len(steps), count, len(keys))), np.empty((len(steps), count))
+        rows, spans = (
+            np.empty((1 + 2 * len(steps), count, len(keys))),
+            np.empty((len(steps), count)),
+        )
         for position, column in enumerate(keys):
             rows[:, :, position] = column
         for index, (name, (step, per_unit)) in enumerate(steps.items()):
@@ -158,7 +176,9 @@ class Encoder:
             up, down = values[name] + step, values[name] - step
             spans[index] = (up - down) / per_unit
             for out, moved in zip(rows[1 + 2 * index :], (up, down), strict=False):
-                for position, column in enumerate(self.geometry.coordinates(values | {name: moved})):
+                for position, column in enumerate(
+                    self.geometry.coordinates(values | {name: moved})
+                ):
                     out[:, position] = column
         return rows, missing, unseen, live, spans
 

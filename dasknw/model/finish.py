@@ -34,12 +34,18 @@ class Draft:
 def finish(fit: Fit, queries: Queries, sums: Sums, vouch: bool, internals: bool) -> Draft:
     """`internals` adds `leverage` (a row's share of the fit at its own place, per unit of its
     weight and of K(0)) and `radius` (of a window set by neighbours)."""
-    names = results.quantities(fit.options, fit.encoder.variables) + ["leverage", "radius"] * internals
+    names = (
+        results.quantities(fit.options, fit.encoder.variables) + ["leverage", "radius"] * internals
+    )
     count = len(queries.rows)
     size = (fit.layout.targets, count)
     found = {name: np.full(size, np.nan) for name in names} | {"status": np.empty(size, np.uint8)}
     doubtful = np.zeros(count, bool)
-    step = max(256, _BATCH_VALUES // max(sums.values.shape[1], fit.layout.coordinates**2 * fit.options.gradient))
+    step = max(
+        256,
+        _BATCH_VALUES
+        // max(sums.values.shape[1], fit.layout.coordinates**2 * fit.options.gradient),
+    )
     with np.errstate(all="ignore"):
         for start in range(0, count, step):
             part = slice(start, start + step)
@@ -56,10 +62,14 @@ def columns(fit: Fit, queries: Queries, draft: Draft) -> results.Result:
     found = draft.quantities
     if queries.steps is not None:
         count = queries.steps.shape[1]
-        moved = found["prediction"][:, count:].reshape(fit.layout.targets, len(queries.steps), 2, count)
+        moved = found["prediction"][:, count:].reshape(
+            fit.layout.targets, len(queries.steps), 2, count
+        )
         found = {name: values[:, :count] for name, values in found.items()}
         for index, name in enumerate(fit.encoder.geometry.steps()):
-            found[f"gradient_{name}"] = (moved[:, index, 0] - moved[:, index, 1]) / queries.steps[index]
+            found[f"gradient_{name}"] = (moved[:, index, 0] - moved[:, index, 1]) / queries.steps[
+                index
+            ]
     return {
         results.column_name(name, target, fit.options): values[index]
         for index, target in enumerate(fit.encoder.targets)
@@ -97,7 +107,9 @@ class _Batch:
     def _right(self, degree: int) -> np.ndarray:
         targets = range(1, 1 + self.fit.layout.targets)
         basis = monomials(self.shape.polynomial, degree)
-        return self._tangent(self._terms([[Term("kernel", m, y) for y in targets] for m in basis]), degree)
+        return self._tangent(
+            self._terms([[Term("kernel", m, y) for y in targets] for m in basis]), degree
+        )
 
     def _tangent(self, sums: np.ndarray, degree: int) -> np.ndarray:
         """Rewrite the first axis from monomials in space to monomials in the tangent plane."""
@@ -145,7 +157,9 @@ class _Batch:
                 break
         return doubtful
 
-    def _doubtful(self, solution: Solution, prediction: np.ndarray, stable: np.ndarray) -> np.ndarray:
+    def _doubtful(
+        self, solution: Solution, prediction: np.ndarray, stable: np.ndarray
+    ) -> np.ndarray:
         fit, tol = self.fit, self.fit.options.tol
         slack = self.sums[SLACK] * (1 if self.tangents is None else 3**self.shape.degree)
         residual = np.maximum(self.high - prediction, prediction - self.low)
@@ -175,7 +189,12 @@ class _Batch:
         return found
 
     def _interval(
-        self, solution: Solution, right: np.ndarray, degree: int, prediction: np.ndarray, level: float
+        self,
+        solution: Solution,
+        right: np.ndarray,
+        degree: int,
+        prediction: np.ndarray,
+        level: float,
     ) -> Quantities:
         targets, mass = self.fit.layout.targets, self.sums[MASS]
         squares = self._design(degree, squared=True)
@@ -201,10 +220,14 @@ class _Batch:
                 slopes = np.einsum("fcm,ftm->ctm", self.tangents, slopes)
         elif shape.slopes and layout.axes:
             channels = range(1 + layout.targets)
-            sums = self._terms([[shape.slope_term(a, y) for y in channels] for a in range(layout.axes)])
+            sums = self._terms(
+                [[shape.slope_term(a, y) for y in channels] for a in range(layout.axes)]
+            )
             slopes = (sums[:, 1:] - sums[:, :1] * solution.coefficients[0]) / self.sums[MASS]
         else:
             return found
         slopes = slopes / self.fit.widths[shape.polynomial, None, None]
         gradients = np.einsum("fcm,ctm->ftm", self.jacobian, slopes)
-        return found | {f"gradient_{n}": values for n, values in zip(self.names, gradients, strict=True)}
+        return found | {
+            f"gradient_{n}": values for n, values in zip(self.names, gradients, strict=True)
+        }

@@ -88,9 +88,13 @@ def fits_for(
     geometry = Geometry(
         variables.continuous, bandwidths, options.metric, options.degree > 0, profile, frame.origins
     )
-    discrete = sorted((f for f in variables.discrete if bandwidths[f.name] < 1), key=lambda f: f.kind)
+    discrete = sorted(
+        (f for f in variables.discrete if bandwidths[f.name] < 1), key=lambda f: f.kind
+    )
     categories = sum(feature.kind == "categorical" for feature in discrete)
-    kernel, metric = (f if isinstance(f, str) else UserFunction.of(f) for f in (options.kernel, options.metric))
+    kernel, metric = (
+        f if isinstance(f, str) else UserFunction.of(f) for f in (options.kernel, options.metric)
+    )
     if metric == "mahalanobis" or not geometry.chords:
         metric = "euclidean"
     analytic = isinstance(kernel, str) and metric == "euclidean" and not options.neighbors
@@ -130,7 +134,16 @@ def fits_for(
         own = spread if all(complete) else Spread(*(field[chosen] for field in spread))
         targets, cosine = [options.target[index] for index in chosen], options.metric == "cosine"
         encoder = Encoder(
-            variables, geometry, layout, frame, profile, discrete, targets, frame.centres[chosen], fold, cosine
+            variables,
+            geometry,
+            layout,
+            frame,
+            profile,
+            discrete,
+            targets,
+            frame.centres[chosen],
+            fold,
+            cosine,
         )
         factors = [bandwidths[feature.name] for feature in discrete]
         fits.append(Fit(options, shape, encoder, own, factors, leeway, stepped))

@@ -6,6 +6,7 @@ and only appends to it. Work stored under the old frame then stays valid.
 
 import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -34,13 +35,22 @@ class Frame:
         group = codes(profile.groups, self.groups).astype(np.intp)
         return profile.spread.pooled(group, len(self.groups))
 
-    def stamp(self, lengths: tuple[int, ...] | None = None) -> Stamp:
-        """Identify this frame, or the earlier one of these lengths that it grew from."""
-        tables = [*self.labels.values(), *([] if self.groups is None else [self.groups])]
-        lengths = lengths or (*map(len, tables), self.centres.shape[1])
+    @cached_property
+    def stamp(self) -> Stamp:
+        return self._stamp((*map(len, self._tables), self.centres.shape[1]))
+
+    def grew_from(self, stamp: Stamp) -> bool:
+        """Say whether this frame is the stamped one, or that one with labels appended."""
+        return stamp == self.stamp or stamp == self._stamp(stamp[0])
+
+    @property
+    def _tables(self) -> list[pa.Array]:
+        return [*self.labels.values(), *([] if self.groups is None else [self.groups])]
+
+    def _stamp(self, lengths: tuple[int, ...]) -> Stamp:
         digest = hashlib.sha256(repr((self.origins, self.weight_unit)).encode())
         digest.update(self.centres[:, : lengths[-1]].tobytes())
-        for table, length in zip(tables, lengths, strict=False):
+        for table, length in zip(self._tables, lengths, strict=False):
             digest.update(repr(table[:length].to_pylist()).encode())
         return lengths, digest.hexdigest()
 
@@ -55,7 +65,9 @@ def frame_for(variables: Variables, profile: Profile) -> Frame:
     varied = deviation > 0
     mean_weight = spread.weight.sum() / spread.rows.sum() if variables.weight else 1.0
     return Frame(
-        labels={f.name: profile.labels[f.name] for f in variables.discrete if f.kind == "categorical"},
+        labels={
+            f.name: profile.labels[f.name] for f in variables.discrete if f.kind == "categorical"
+        },
         groups=profile.groups,
         centres=np.where(spread.low == spread.high, spread.low, spread.mean),
         origins=origins,
@@ -92,7 +104,9 @@ def _alike(old: Frame, new: Frame) -> bool:
         and old.origins.keys() == new.origins.keys()
         and all(abs(old.origins[name] - at) <= _EXACT_TICKS for name, at in new.origins.items())
         # Labels that have left the data are dropped once they outnumber the rest.
-        and all(a is not None and a.type == b.type and len(a) <= 2 * len(b) + 1000 for a, b in tables)
+        and all(
+            a is not None and a.type == b.type and len(a) <= 2 * len(b) + 1000 for a, b in tables
+        )
     )
 
 

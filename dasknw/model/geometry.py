@@ -114,7 +114,9 @@ def _extent(profile: Profile, column: str) -> float:
 
 def _in_ticks(feature: Feature, length: float) -> float:
     """Convert seconds to ticks. Rounding to 15 digits makes "1ms" a whole number of them."""
-    return float(f"{length * feature.ticks_per_second:.15g}") if feature.ticks_per_second else length
+    return (
+        float(f"{length * feature.ticks_per_second:.15g}") if feature.ticks_per_second else length
+    )
 
 
 def _unit(feature: Feature) -> float:
@@ -135,7 +137,11 @@ def _embedded(feature: Feature, *raw: np.ndarray) -> list[np.ndarray]:
     if feature.kind == "geo":
         latitude, longitude = raw[0] * _DEGREE, raw[1] % 360 * _DEGREE
         ring = EARTH_RADIUS_KM * np.cos(latitude)
-        return [ring * np.cos(longitude), ring * np.sin(longitude), EARTH_RADIUS_KM * np.sin(latitude)]
+        return [
+            ring * np.cos(longitude),
+            ring * np.sin(longitude),
+            EARTH_RADIUS_KM * np.sin(latitude),
+        ]
     return [raw[0]]
 
 
@@ -161,4 +167,6 @@ def _whitening(profile: Profile) -> tuple[np.ndarray, np.ndarray]:
             "The mahalanobis metric needs the features' covariance to have an inverse. "
             "Drop a feature that is constant or that follows from the others."
         )
-    return mean, np.linalg.inv(np.linalg.cholesky(covariance / np.outer(deviation, deviation))) / deviation
+    return mean, np.linalg.inv(
+        np.linalg.cholesky(covariance / np.outer(deviation, deviation))
+    ) / deviation

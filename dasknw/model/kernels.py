@@ -40,7 +40,9 @@ KERNELS = {
     "biweight": Kernel(
         height=lambda d: (1 - d.squared) ** 2, slope=lambda d: 4 * (1 - d.squared), power=4
     ),
-    "triangular": Kernel(height=lambda d: 1 - d.u, slope=lambda d: d.reciprocal, power=1, even=False),
+    "triangular": Kernel(
+        height=lambda d: 1 - d.u, slope=lambda d: d.reciprocal, power=1, even=False
+    ),
     "tricube": Kernel(
         height=lambda d: (1 - d.squared * d.u) ** 3,
         slope=lambda d: 9 * d.u * (1 - d.squared * d.u) ** 2,
@@ -65,7 +67,11 @@ class UserFunction:
         if isinstance(function, types.FunctionType):
             # A copy cannot be imported by name, so its token covers the globals that it reads.
             contents = types.FunctionType(
-                function.__code__, function.__globals__, None, function.__defaults__, function.__closure__
+                function.__code__,
+                function.__globals__,
+                None,
+                function.__defaults__,
+                function.__closure__,
             )
             contents.__kwdefaults__ = function.__kwdefaults__
         return cls(function, tokenize(contents))

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -70,7 +70,7 @@ class Covariance(NamedTuple):
 @dataclass(frozen=True)
 class Profile:
     rows: int
-    skipped: Counter[str]
+    skipped: dict[str, int]
     ranges: dict[str, tuple[float, float]]  # of the continuous columns; times are in ticks
     labels: dict[str, pa.Array]
     groups: pa.Array | None
@@ -85,7 +85,7 @@ class Profile:
             groups, group = _factorised(pa.concat_arrays([self.groups, other.groups]))
         return Profile(
             rows=self.rows + other.rows,
-            skipped=self.skipped + other.skipped,
+            skipped=dict(Counter(self.skipped) + Counter(other.skipped)),
             ranges={
                 name: (min(low, other.ranges[name][0]), max(high, other.ranges[name][1]))
                 for name, (low, high) in self.ranges.items()
@@ -96,7 +96,9 @@ class Profile:
             },
             groups=groups,
             spread=both.pooled(group, 1 if groups is None else len(groups)),
-            covariance=self.covariance and other.covariance and self.covariance.merged(other.covariance),
+            covariance=self.covariance
+            and other.covariance
+            and self.covariance.merged(other.covariance),
             sample=self._sample_with(other),
         )
 
@@ -109,9 +111,6 @@ class Profile:
             else pa.concat_arrays([arrow(column), arrow(theirs[name])])
             for name, column in ours.items()
         }
-
-    def without_sample(self) -> "Profile":
-        return replace(self, sample={})
 
 
 def _take(columns: Columns, positions: np.ndarray) -> Columns:
@@ -163,7 +162,7 @@ def profile(variables: Variables, metric: object, columns: Columns, origin: str)
     if metric == "cosine" and names:
         zero = ~np.any([values[name] for name in names], axis=0)
         gaps[names[0]] = zero | gaps.get(names[0], False)
-    skipped = +Counter({name: int(gap.sum()) for name, gap in gaps.items()})
+    skipped = {name: int(gap.sum()) for name, gap in gaps.items() if gap.any()}
     if skipped:
         keep = _usable(variables, gaps)
         columns = _take(columns, keep)
@@ -231,7 +230,9 @@ def _usable(variables: Variables, gaps: dict[str, np.ndarray]) -> np.ndarray:
     return np.flatnonzero(~bad)
 
 
-def _check_ranges(variables: Variables, ranges: dict[str, tuple[float, float]], origin: str) -> None:
+def _check_ranges(
+    variables: Variables, ranges: dict[str, tuple[float, float]], origin: str
+) -> None:
     if variables.weight and (least := ranges[variables.weight][0]) < 0:
         raise InputError(
             f"{origin}: the weight column {variables.weight!r} holds {least:g}. "

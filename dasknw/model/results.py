@@ -6,7 +6,14 @@ import pyarrow as pa
 from dasknw.model.variables import Variables
 from dasknw.options import Regression
 
-STATUSES = ("ok", "extrapolated", "reduced_degree", "no_support", "unseen_category", "missing_feature")
+STATUSES = (
+    "ok",
+    "extrapolated",
+    "reduced_degree",
+    "no_support",
+    "unseen_category",
+    "missing_feature",
+)
 OK, EXTRAPOLATED, REDUCED_DEGREE, NO_SUPPORT, UNSEEN_CATEGORY, MISSING_FEATURE = range(6)
 INTERVAL = ("n_effective", "std_dev", "std_error", "lower", "upper")
 
@@ -44,7 +51,9 @@ def to_arrow(result: Result) -> dict[str, pa.Array]:
         len(STATUSES), pa.py_buffer(offsets), pa.py_buffer("".join(STATUSES).encode())
     )
     return {
-        name: text.take(wrap(values)) if values.dtype == np.uint8 else wrap(values, ~np.isnan(values))
+        name: text.take(wrap(values))
+        if values.dtype == np.uint8
+        else wrap(values, ~np.isnan(values))
         for name, values in result.items()
     }
 

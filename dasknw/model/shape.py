@@ -130,7 +130,9 @@ def _terms(shape: Shape) -> dict[Term, int]:
     targets = range(1, 1 + layout.targets)
     design = monomials(shape.polynomial, 2 * shape.degree)
     terms = [Term("kernel", monomial, 0) for monomial in design]
-    terms += [Term("kernel", m, y) for m in monomials(shape.polynomial, shape.degree) for y in targets]
+    terms += [
+        Term("kernel", m, y) for m in monomials(shape.polynomial, shape.degree) for y in targets
+    ]
     if layout.squares:
         terms += [Term("kernel", (), layout.targets + y) for y in targets]
         terms += [Term("square", monomial, layout.channels - 1) for monomial in design]

@@ -27,11 +27,15 @@ class Solution(NamedTuple):
         `residual` bounds the gap between any target and the prediction.
         """
         if len(self.pivots) == 1:
-            return np.where(slack < self.pivots[0] / 2, slack * residual / (self.pivots[0] - slack), np.inf)
+            return np.where(
+                slack < self.pivots[0] / 2, slack * residual / (self.pivots[0] - slack), np.inf
+            )
         inverse = np.einsum("kim,kim,km->im", self.whitened, self.whitened, 1 / self.pivots)
         feedback = slack * np.sqrt(inverse).sum(axis=0) ** 2
         push = slack * (residual + abs(self.coefficients[1:]).sum(axis=0))
-        return np.where(feedback < 0.5, abs(self.influence).sum(axis=0) * push / (1 - feedback), np.inf)
+        return np.where(
+            feedback < 0.5, abs(self.influence).sum(axis=0) * push / (1 - feedback), np.inf
+        )
 
     def trace(self, other: np.ndarray) -> np.ndarray:
         """Return the trace of the inverse design times `other`."""

@@ -39,5 +39,7 @@ def parse(text: str, units: dict[str, float], what: str) -> float:
 
 def spell(amount: float, units: dict[str, float]) -> str:
     """Write an amount in the largest unit that it fills."""
-    unit = next((unit for unit, size in units.items() if amount >= size), min(units, key=units.__getitem__))
+    unit = next(
+        (unit for unit, size in units.items() if amount >= size), min(units, key=units.__getitem__)
+    )
     return f"{amount / units[unit]:.15g}{unit}"

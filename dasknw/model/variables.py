@@ -72,7 +72,7 @@ class Variables:
             raise InputError(f"Give `{'features' if options.target else 'target'}`.")
         self.targets, self.weight = options.target, options.weight
         self.by, self.past_only = options.by, options.past_only
-        self.query_columns = options.query_columns
+        self.listed, self.query_columns = options.features, options.query_columns
         self.types = {name: _type(schema, name, "training data") for name in options.train_columns}
         # These metrics see the raw features, and one bandwidth divides their distance.
         self.one_bandwidth = callable(options.metric) or options.metric in ("cosine", "mahalanobis")
@@ -142,7 +142,9 @@ class Variables:
             type_ = _type(schema, name, "queries")
             ours, theirs = sort_of(self.types[name]), sort_of(type_)
             # Folder names such as store=7 read as integers, unless one of them is store=7b.
-            if theirs not in (ours, "nulls") and not (ours == "text" and pa.types.is_integer(type_)):
+            if theirs not in (ours, "nulls") and not (
+                ours == "text" and pa.types.is_integer(type_)
+            ):
                 raise InputError(
                     f"The column {name!r} holds {ours} in the training data and {theirs} in the "
                     "queries. Store it the same way in both."
@@ -165,7 +167,9 @@ class Variables:
                 f for f in self.features if f.name.casefold() == name.casefold()
             ]
             if not same:
-                raise InputError(f"`bandwidth` names {name!r}, not a feature. {suggestion(name, found)}")
+                raise InputError(
+                    f"`bandwidth` names {name!r}, not a feature. {suggestion(name, found)}"
+                )
             if value != "auto":
                 found[same[0].name] = same[0].length(value, "bandwidth")
         if self.one_bandwidth and len({found[feature.name] for feature in self.continuous}) > 1:

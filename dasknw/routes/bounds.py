@@ -16,7 +16,9 @@ SKIP, WHOLE = -math.inf, math.inf
 _BITE = 1 / 8  # one box may take this share of what is left of a query's leeway
 
 
-def judge(shape: Shape, wholes: bool, box: Memory, columns: Memory, sums: Memory, parameters: Memory) -> Lanes:
+def judge(
+    shape: Shape, wholes: bool, box: Memory, columns: Memory, sums: Memory, parameters: Memory
+) -> Lanes:
     """Skip a box that no query would miss, and charge the most it could weigh to their slack."""
     pack = Pack(shape, columns, parameters)
     distance, factors = pack.to_box(box)
@@ -25,7 +27,11 @@ def judge(shape: Shape, wholes: bool, box: Memory, columns: Memory, sums: Memory
         if factors is not None:
             reached &= factors > -math.inf
         verdict = reached.select(0, SKIP).greatest()
-        return (reached.any() & (~reached | _smooth(pack, box)).all()).select(verdict + WHOLE, verdict) if wholes else verdict
+        return (
+            (reached.any() & (~reached | _smooth(pack, box)).all()).select(verdict + WHOLE, verdict)
+            if wholes
+            else verdict
+        )
 
     exponent = pack.weight(distance, factors).exponent
     assert exponent is not None
@@ -50,7 +56,9 @@ def _smooth(pack: Pack, box: Memory) -> Mask:
     return smooth if kernel and kernel.even else smooth & (pack.gap(box, 0) > 0)
 
 
-def judge_nearness(shape: Shape, box: Memory, columns: Memory, radii: Memory, parameters: Memory) -> Lanes:
+def judge_nearness(
+    shape: Shape, box: Memory, columns: Memory, radii: Memory, parameters: Memory
+) -> Lanes:
     """Skip a box that holds nothing nearer than each query's k-th neighbour so far."""
     distance, factors = Pack(shape, columns, parameters).to_box(box)
     nearer = distance.squared < radii[0]

@@ -6,7 +6,15 @@ CELL_TILE = 64  # rows at most
 _QUAD = 4  # orders are multiples of it
 
 
-def _add_product(out: Memory, left: Memory, stride: int, height: int, right: Memory, order: int, depth: Index | int) -> None:
+def _add_product(
+    out: Memory,
+    left: Memory,
+    stride: int,
+    height: int,
+    right: Memory,
+    order: int,
+    depth: Index | int,
+) -> None:
     """out[i, j] += the sum over k < depth of left[k * stride + i] * right[k, j], for i < height."""
     widths = {4: [4], 8: [8], 12: [12], 16: [8, 8], 20: [12, 8], 24: [12, 12]}[order]
 
@@ -30,7 +38,10 @@ def _add_product(out: Memory, left: Memory, stride: int, height: int, right: Mem
 
 
 def _store_powers(x: Lanes, order: int, out: Memory) -> None:
-    odd, high = (Lanes(constant(0, _QUAD).value.type(pattern)) > 0 for pattern in ([0.0, 1.0] * 2, [0.0, 0.0, 1.0, 1.0]))
+    odd, high = (
+        Lanes(constant(0, _QUAD).value.type(pattern)) > 0
+        for pattern in ([0.0, 1.0] * 2, [0.0, 0.0, 1.0, 1.0])
+    )
     square = x * x
     quads, step = [odd.select(x, 1) * high.select(square, 1)], square * square
     while len(quads) * _QUAD < order:
@@ -39,7 +50,9 @@ def _store_powers(x: Lanes, order: int, out: Memory) -> None:
         out.store(index * _QUAD, quad)
 
 
-def add_moments(axes: int, order: int, channels: int, rows: Memory, count: Index, moments: Memory) -> None:
+def add_moments(
+    axes: int, order: int, channels: int, rows: Memory, count: Index, moments: Memory
+) -> None:
     """moments[channel, i, j, k] += channel * x^i y^j z^k, for rows of local coordinates and channels."""
     width = axes + channels
     powers = [Memory.scratch(CELL_TILE * order) for _ in range(axes)]
@@ -56,7 +69,9 @@ def add_moments(axes: int, order: int, channels: int, rows: Memory, count: Index
             if axes == 3:
                 factor = factor * powers[0].each(row * order + plane, _QUAD)
             for start in range(0, order, _QUAD):
-                left.store(row * order + start, factor * powers[-2].load(row * order + start, _QUAD))
+                left.store(
+                    row * order + start, factor * powers[-2].load(row * order + start, _QUAD)
+                )
         out = moments + (channel * planes + plane) * order**2
         _add_product(out, left, order, order, powers[-1], order, count)
 

@@ -16,7 +16,15 @@ from dasknw.model.fit import Fit
 from dasknw.model.shape import Shape
 from dasknw.model.sums import MASS, SHIFT, SLACK, SQUARE_SLACK, Sums
 from dasknw.routes import cell_tiles
-from dasknw.routes.compiler import FloatsIn, IndexMatrix, IndicesIn, Matrix, MatrixIn, compiled, inlined
+from dasknw.routes.compiler import (
+    FloatsIn,
+    IndexMatrix,
+    IndicesIn,
+    Matrix,
+    MatrixIn,
+    compiled,
+    inlined,
+)
 from dasknw.routes.distinct import distinct
 from dasknw.routes.grid import FARTHEST_CELL, Grid, translations
 from dasknw.routes.lanes import LANES
@@ -48,7 +56,10 @@ def streams(shape: Shape) -> list[list[Stream]]:
         Stream(term.channel, 1 + (term.factor == "square"), tuple(map(term.monomial.count, axes)))
         for term in shape.terms
     ]
-    return [list(dict.fromkeys(s._replace(degrees=s.degrees[: axis + 1]) for s in final)) for axis in axes]
+    return [
+        list(dict.fromkeys(s._replace(degrees=s.degrees[: axis + 1]) for s in final))
+        for axis in axes
+    ]
 
 
 def radius(fit: Fit) -> float:
@@ -58,7 +69,9 @@ def radius(fit: Fit) -> float:
 
 
 def reaches(fit: Fit, grid: Grid) -> list[int]:
-    return [math.ceil(radius(fit) * h / width) for h, width in zip(fit.widths, grid.widths, strict=True)]
+    return [
+        math.ceil(radius(fit) * h / width) for h, width in zip(fit.widths, grid.widths, strict=True)
+    ]
 
 
 def sums_from(fit: Fit, summary: Summary, queries: Queries) -> Sums:
@@ -81,21 +94,37 @@ def sums_from(fit: Fit, summary: Summary, queries: Queries) -> Sums:
 
 
 def _from_moments(
-    fit: Fit, summary: Summary, targets: np.ndarray, counts: np.ndarray, points: np.ndarray, order: np.ndarray, sums: np.ndarray
+    fit: Fit,
+    summary: Summary,
+    targets: np.ndarray,
+    counts: np.ndarray,
+    points: np.ndarray,
+    order: np.ndarray,
+    sums: np.ndarray,
 ) -> None:
     layout, grid, keys = fit.layout, summary.grid, summary.keys
     factors = [0.0] * layout.grouped + fit.factors
     kinds = [CATEGORY] * (layout.grouped + layout.categories) + [ORDINAL] * layout.ordinals
-    levels = [(kind, factor, math.inf if factor else 0, 0, 0) for kind, factor in zip(kinds, factors, strict=True)]
+    levels = [
+        (kind, factor, math.inf if factor else 0, 0, 0)
+        for kind, factor in zip(kinds, factors, strict=True)
+    ]
     reach, links, tables, before = reaches(fit, grid), [], [], None
     for axis, carried in enumerate(streams(fit.shape)):
         levels.append((AXIS, 0, reach[axis], len(links), len(links) + len(carried)))
         needed = list(dict.fromkeys((stream.power, stream.degrees[-1]) for stream in carried))
         for stream in carried:
-            parent = before.index(stream._replace(degrees=stream.degrees[:-1])) if before else stream.channel
+            parent = (
+                before.index(stream._replace(degrees=stream.degrees[:-1]))
+                if before
+                else stream.channel
+            )
             links.append((parent, len(tables) + needed.index((stream.power, stream.degrees[-1]))))
         width = grid.widths[axis] / fit.widths[axis]
-        tables += [(axis, p, *translations(grid.order, width, max(reach), p, degree)) for p, degree in needed]
+        tables += [
+            (axis, p, *translations(grid.order, width, max(reach), p, degree))
+            for p, degree in needed
+        ]
         before = carried
     matrices = np.array([matrix.reshape(len(matrix), -1) for _, _, matrix, _ in tables])
     limits = np.zeros((layout.axes, 2 * max(reach) + 1, _BOUNDS))
@@ -113,7 +142,9 @@ def _from_moments(
     weights[:, 0] = summary.moments[:, 0]
     weights[:, 2] = summary.moments[:, (layout.channels - 1) * size] * layout.squares
     cut = radius(fit)
-    beyond = weights.sum(axis=0)[::2] * np.exp(-cut * cut * np.array([0.5, 1])) * cut**fit.shape.order
+    beyond = (
+        weights.sum(axis=0)[::2] * np.exp(-cut * cut * np.array([0.5, 1])) * cut**fit.shape.order
+    )
     _carry(
         summary.moments, weights, keys, ranks, np.argsort(ranks[0]),
         np.array(levels, float), np.array(links), matrices, limits, beyond,
@@ -133,7 +164,14 @@ def _first_from(keys: np.ndarray, members: np.ndarray, count: int, level: int, l
 
 
 @inlined
-def _destinations(ranks: np.ndarray, members: np.ndarray, start: int, stop: int, slots: np.ndarray, out: np.ndarray) -> int:
+def _destinations(
+    ranks: np.ndarray,
+    members: np.ndarray,
+    start: int,
+    stop: int,
+    slots: np.ndarray,
+    out: np.ndarray,
+) -> int:
     """Give each distinct rank among these cells a slot, in order, and one of its cells in `out`."""
     low, high = len(slots), -1
     for index in range(start, stop):
@@ -188,10 +226,14 @@ def _carry(
             key, reach, kind = targets[target, level], levels[level, REACH], levels[level, KIND]
             first, end = int(levels[level, FIRST]), int(levels[level, END])
             low = _first_from(keys, members[level], sizes[level], level, key - reach)
-            high = _first_from(keys, members[level], sizes[level], level, np.nextafter(key + reach, np.inf))
+            high = _first_from(
+                keys, members[level], sizes[level], level, np.nextafter(key + reach, np.inf)
+            )
             if kind == AXIS and not abs(key) < FARTHEST_CELL / 2:
                 high = low
-            count = sizes[level + 1] = _destinations(ranks[level + 1], members[level], low, high, slots, members[level + 1])
+            count = sizes[level + 1] = _destinations(
+                ranks[level + 1], members[level], low, high, slots, members[level + 1]
+            )
             length = (end - first) * size if kind == AXIS else moments.shape[1]
             if len(layers[level + 1]) < count:
                 layers[level + 1] = np.empty((2 * count, length + _BOUNDS))
@@ -202,21 +244,37 @@ def _carry(
                 out, offset = layer[slots[ranks[level + 1, cell]]], keys[cell, level] - key
                 carried = source[index, -_BOUNDS:] if level else weights[cell]
                 if kind != AXIS:
-                    factor = levels[level, FACTOR] ** (abs(offset) if kind == ORDINAL else 1.0 * (offset != 0))
+                    factor = levels[level, FACTOR] ** (
+                        abs(offset) if kind == ORDINAL else 1.0 * (offset != 0)
+                    )
                     squares = length - size if beyond[1] else length  # where the channel w^2 starts
                     for i in range(np.uint64(length)):
-                        out[i] += (source[index, i] if level else moments[cell, i]) * (factor if i < squares else factor * factor)
+                        out[i] += (source[index, i] if level else moments[cell, i]) * (
+                            factor if i < squares else factor * factor
+                        )
                     for i in range(_BOUNDS):
                         out[length + i] += carried[i] * (factor if i < 2 else factor * factor)
                     continue
-                address, step = at(source, index) if level else at(moments, cell), middle + int(offset)
+                address, step = (
+                    at(source, index) if level else at(moments, cell),
+                    middle + int(offset),
+                )
                 for stream in range(first, end):
                     matrix = at(matrices[links[stream, TABLE]], step)
-                    call(translate, address + 8 * size * links[stream, PARENT], matrix, at(out, (stream - first) * size), 0, 0)
+                    call(
+                        translate,
+                        address + 8 * size * links[stream, PARENT],
+                        matrix,
+                        at(out, (stream - first) * size),
+                        0,
+                        0,
+                    )
                 limit = limits[level - depth + axes, step]
                 for i in range(0, _BOUNDS, 2):
                     out[length + i] += carried[i] * limit[i]
-                    out[length + i + 1] += carried[i + 1] * (limit[i] + limit[i + 1]) + carried[i] * limit[i + 1]
+                    out[length + i + 1] += (
+                        carried[i + 1] * (limit[i] + limit[i + 1]) + carried[i] * limit[i + 1]
+                    )
 
         start, stop, layer = stop, stop + counts[target], layers[depth]
         vouched = True
@@ -225,13 +283,20 @@ def _carry(
         for index in range(start, stop):
             query = order[index]
             sums[query, SHIFT] = 0.0
-            sums[query, SLACK] = beyond[0] + (layer[0, -3] if sizes[depth] else 0.0) if vouched else 1e300
+            sums[query, SLACK] = (
+                beyond[0] + (layer[0, -3] if sizes[depth] else 0.0) if vouched else 1e300
+            )
             sums[query, SQUARE_SLACK] = beyond[1] + (layer[0, -1] if sizes[depth] else 0.0)
         for first in range(start, stop * sizes[depth], LANES):
             for axis in range(axes):
-                centre, scale = (targets[target, depth - axes + axis] + 0.5) * widths[axis], 2 / widths[axis]
+                centre, scale = (
+                    (targets[target, depth - axes + axis] + 0.5) * widths[axis],
+                    2 / widths[axis],
+                )
                 for lane in range(LANES):
-                    local[axis, lane] = (points[order[min(first + lane, stop - 1)], axis] - centre) * scale
+                    local[axis, lane] = (
+                        points[order[min(first + lane, stop - 1)], axis] - centre
+                    ) * scale
             for term in range(sums.shape[1] - MASS):
                 call(evaluate, at(layer[0], term * size), at(local), at(values), 0, 0)
                 for lane in range(min(LANES, stop - first)):

@@ -43,7 +43,9 @@ def compiled(function: Callable[Parameters, Returned]) -> Callable[Parameters, R
         hints = get_type_hints(function, include_extras=True)
         scalars = {int: numba.int64, float: numba.float64, bool: numba.boolean}
         signature = tuple(
-            scalars.get(hint) or hint.__metadata__[0] for name, hint in hints.items() if name != "return"
+            scalars.get(hint) or hint.__metadata__[0]
+            for name, hint in hints.items()
+            if name != "return"
         )
         return numba.njit(signature, nogil=True, error_model="numpy", cache=cached)(named)
 
@@ -98,13 +100,19 @@ def _say_compiling() -> None:
 
 
 @cache
-def cache_folder() -> Path | None:
-    """Return the folder for this source and processor, or None if it cannot be written."""
-    digest = hashlib.sha256(f"{numba.__version__} {binding.get_host_cpu_name()}".encode())
-    digest.update(binding.get_host_cpu_features().flatten().encode())
-    package = Path(__file__).parents[1]
+def source_digest() -> str:
+    """Identify the code that computes, so that no cache outlives an edit to it."""
+    package, digest = Path(__file__).parents[1], hashlib.sha256()
     for path in sorted([*package.glob("routes/*.py"), *package.glob("model/*.py")]):
         digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+@cache
+def cache_folder() -> Path | None:
+    """Return the folder for this source and processor, or None if it cannot be written."""
+    processor = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+    digest = hashlib.sha256(repr((source_digest(), numba.__version__, processor)).encode())
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     folder = Path(os.environ.get("DASKNW_CACHE_DIR") or f"{home}/dasknw", digest.hexdigest()[:16])
     try:

@@ -6,20 +6,32 @@ from dasknw.routes.compiler import FloatsIn, Indices, IndicesIn, Matrix, MatrixI
 
 
 def distinct(
-    rows: np.ndarray, columns: np.ndarray, widths: np.ndarray | None = None, known: np.ndarray | None = None
+    rows: np.ndarray,
+    columns: np.ndarray,
+    widths: np.ndarray | None = None,
+    known: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return each row's number, and the keys: the `known` ones first, then by first appearance.
 
     A key is a row's values in `columns`, each floored to a count of `widths` where that is not 0.
     """
-    inverse = np.zeros(len(columns)) if widths is None else (widths > 0) / np.where(widths, widths, 1)
-    return _distinct(rows, columns, inverse, np.empty((0, len(columns))) if known is None else known)
+    inverse = (
+        np.zeros(len(columns)) if widths is None else (widths > 0) / np.where(widths, widths, 1)
+    )
+    return _distinct(
+        rows, columns, inverse, np.empty((0, len(columns))) if known is None else known
+    )
 
 
 @compiled
-def _distinct(rows: MatrixIn, columns: IndicesIn, inverse: FloatsIn, known: MatrixIn) -> tuple[Indices, Matrix]:
+def _distinct(
+    rows: MatrixIn, columns: IndicesIn, inverse: FloatsIn, known: MatrixIn
+) -> tuple[Indices, Matrix]:
     size, count = np.uint64(len(columns)), np.uint64(len(known))
-    numbers, keys = np.empty(len(rows), np.int64), np.empty((len(known) + len(rows) + 1, len(columns)))
+    numbers, keys = (
+        np.empty(len(rows), np.int64),
+        np.empty((len(known) + len(rows) + 1, len(columns))),
+    )
     for index in range(count):
         for column in range(size):
             keys[index, column] = known[index, column]
@@ -36,7 +48,9 @@ def _distinct(rows: MatrixIn, columns: IndicesIn, inverse: FloatsIn, known: Matr
             if candidate == count:
                 for column in range(size):
                     x = rows[row, np.uint64(columns[column])]
-                    keys[count, column] = (np.floor(x * inverse[column]) if inverse[column] else x) + 0.0
+                    keys[count, column] = (
+                        np.floor(x * inverse[column]) if inverse[column] else x
+                    ) + 0.0
             mixed = np.uint64(0)
             for column in range(size):
                 word = bits[candidate, column]

@@ -90,7 +90,9 @@ def _callback(user: UserFunction, size: int, scalar: bool) -> Any:
 def _compiled(plain: Callable[..., Any], size: int, scalar: bool) -> Any:
     function = numba.njit(plain, boundscheck=True)
     on_points = numba.njit(
-        (lambda both: function(both[0])) if scalar else (lambda both: function(both[:size], both[size:]))
+        (lambda both: function(both[0]))
+        if scalar
+        else (lambda both: function(both[:size], both[size:]))
     )
 
     @numba.cfunc(numba.float64(numba.types.CPointer(numba.float64)))

@@ -62,7 +62,9 @@ def widest(fit: Fit, order: int, margin: float) -> tuple[float, ...]:
 
 
 @lru_cache(256)
-def translations(order: int, width: float, reach: int, power: int, degree: int) -> tuple[np.ndarray, np.ndarray]:
+def translations(
+    order: int, width: float, reach: int, power: int, degree: int
+) -> tuple[np.ndarray, np.ndarray]:
     """Expand z^degree exp(-power z^2 / 2), where z = x - q, for cells up to `reach` apart.
 
     `width` is in bandwidths. Return the matrices [offset, i, j] of the coefficients of x^i q^j in

@@ -19,7 +19,9 @@ DOUBLE, SINGLE, INTEGER = ir.DoubleType(), ir.FloatType(), ir.IntType(64)
 builder: ContextVar[ir.IRBuilder] = ContextVar("builder")
 
 
-def _operator(emit: str, *leading: str, swap: bool = False, result: str = "same") -> Callable[..., Any]:
+def _operator(
+    emit: str, *leading: str, swap: bool = False, result: str = "same"
+) -> Callable[..., Any]:
     def apply(self: Any, other: Any) -> Any:
         operands = [self.value, self.like(other).value]
         value = getattr(builder.get(), emit)(*leading, *operands[:: -1 if swap else 1])
@@ -74,7 +76,9 @@ class Index(Traced):
     __and__, __or__ = _operator("and_"), _operator("or_")
 
     def as_bits_of_floats(self) -> "Lanes":
-        return Lanes(builder.get().bitcast(self.value, ir.VectorType(DOUBLE, self.value.type.count)))
+        return Lanes(
+            builder.get().bitcast(self.value, ir.VectorType(DOUBLE, self.value.type.count))
+        )
 
 
 class Lanes(Traced):
@@ -85,7 +89,8 @@ class Lanes(Traced):
     __sub__, __rsub__ = _operator("fsub"), _operator("fsub", swap=True)
     __truediv__, __rtruediv__ = _operator("fdiv"), _operator("fdiv", swap=True)
     __lt__, __le__, __gt__, __ge__, __eq__, __ne__ = (  # type: ignore[assignment]
-        _operator("fcmp_ordered", test, result="mask") for test in ("<", "<=", ">", ">=", "==", "!=")
+        _operator("fcmp_ordered", test, result="mask")
+        for test in ("<", "<=", ">", ">=", "==", "!=")
     )
 
     @property
@@ -177,7 +182,9 @@ class Memory:
         return Memory(builder.get().gep(self.pointer, [_index(offset)]), self.element)
 
     def _vector(self, offset: Index | int, width: int) -> ir.Value:
-        return builder.get().bitcast((self + offset).pointer, ir.VectorType(self.element, width).as_pointer())
+        return builder.get().bitcast(
+            (self + offset).pointer, ir.VectorType(self.element, width).as_pointer()
+        )
 
     def load(self, offset: Index | int, width: int = LANES) -> Lanes:
         return Lanes(builder.get().load(self._vector(offset, width), align=4))

@@ -55,7 +55,12 @@ class Summer(_Packed):
     """Adds batches of training rows to the sums of a block of queries."""
 
     def __init__(
-        self, fit: Fit, route: str, queries: Queries, start: Sums | None = None, order: np.ndarray | None = None
+        self,
+        fit: Fit,
+        route: str,
+        queries: Queries,
+        start: Sums | None = None,
+        order: np.ndarray | None = None,
     ) -> None:
         super().__init__(fit, queries, order, near=route in ("pruned", "moments"))
         self.route, self.state = route, start or Sums.empty(fit.shape, len(queries.rows))
@@ -78,10 +83,14 @@ class Summer(_Packed):
     def _scan(self, rows: np.ndarray) -> None:
         order, nodes = tree.ordered(self.fit, rows, np.arange(len(rows)), _UNSPLIT)
         rows, queries = rows[order] if self.fit.layout.grouped else rows, self.queries
-        operands = self.route == "products" and products.operands(self.fit, rows, queries, self.order)
+        operands = self.route == "products" and products.operands(
+            self.fit, rows, queries, self.order
+        )
         if operands:
             rows, queries, single = operands
-        add = self._routine(products.add_rows, single) if operands else self._routine(tiles.add_rows)
+        add = (
+            self._routine(products.add_rows, single) if operands else self._routine(tiles.add_rows)
+        )
         slab = max(1, _SLAB_BYTES // rows.strides[0] // tiles.TILE) * tiles.TILE
         state = self.state.values, self.fit.parameters
         _check(walks.scan(rows, nodes, queries, self.order, self.packs, *state, add, slab))
@@ -90,7 +99,7 @@ class Summer(_Packed):
 class Searcher(_Packed):
     """Finds the nearest rows to a block of queries, over batches of training rows."""
 
-    def __init__(self, fit: Fit, route: str, queries: Queries) -> None:
+    def __init__(self, fit: Fit, queries: Queries) -> None:
         self.prunes = isinstance(fit.shape.metric, str)
         super().__init__(fit, queries, None, near=self.prunes)
         self.state = Nearest(np.full((len(queries.rows), fit.neighbors), np.inf))
@@ -99,7 +108,9 @@ class Searcher(_Packed):
         if len(rows) and len(self.packs):
             grown = self._tree(rows, 48 if self.prunes else _UNSPLIT)
             judge = self._routine(bounds.judge_nearness) if self.prunes else 0
-            self._descend(grown, self.state.squared, self._routine(tiles.measure_rows), judge, 0, True)
+            self._descend(
+                grown, self.state.squared, self._routine(tiles.measure_rows), judge, 0, True
+            )
 
 
 def _check(faults: float) -> None:

@@ -34,7 +34,9 @@ def exp2(t: Lanes, degree: int = FULL) -> Lanes:
     t = t.max(-_BIAS)
     rounded = t + (_ROUNDER + _BIAS)
     remainder = t - (rounded - (_ROUNDER + _BIAS))
-    return horner(remainder, _exp2_coefficients(degree)) * (rounded.bits() << 52).as_bits_of_floats()
+    return (
+        horner(remainder, _exp2_coefficients(degree)) * (rounded.bits() << 52).as_bits_of_floats()
+    )
 
 
 def log2(x: Lanes) -> Lanes:

@@ -12,7 +12,17 @@ import numpy as np
 from dasknw.model.fit import EXP_ERRORS, Fit
 from dasknw.model.kernels import LOG2_E
 from dasknw.model.shape import Shape
-from dasknw.routes.lanes import DOUBLE, LANES, SINGLE, Index, Memory, Variable, blocks, constant, loop
+from dasknw.routes.lanes import (
+    DOUBLE,
+    LANES,
+    SINGLE,
+    Index,
+    Memory,
+    Variable,
+    blocks,
+    constant,
+    loop,
+)
 from dasknw.routes.tiles import TILE, accumulate, exponentiate
 from dasknw.routes.weights import Pack
 
@@ -21,7 +31,12 @@ _RUN = 32  # products added in float32 before their sum moves to float64
 
 def serves(shape: Shape) -> bool:
     plain = not (shape.order or shape.adaptive or shape.layout.masked)
-    return shape.kernel == "gaussian" and shape.metric == "euclidean" and plain and shape.layout.axes > 0
+    return (
+        shape.kernel == "gaussian"
+        and shape.metric == "euclidean"
+        and plain
+        and shape.layout.axes > 0
+    )
 
 
 class Operands(NamedTuple):
@@ -33,7 +48,10 @@ class Operands(NamedTuple):
 def operands(fit: Fit, rows: np.ndarray, queries: np.ndarray, live: np.ndarray) -> Operands | None:
     """Centre and scale both sides. Return None if even float64 would cancel too much."""
     axes = fit.layout.axes
-    centre, scale = rows[:: 1 + len(rows) // 256, :axes].mean(axis=0), math.sqrt(LOG2_E) / fit.widths
+    centre, scale = (
+        rows[:: 1 + len(rows) // 256, :axes].mean(axis=0),
+        math.sqrt(LOG2_E) / fit.widths,
+    )
     with np.errstate(over="ignore", invalid="ignore"):
         x, q = rows[:, :axes] - centre, queries[:, :axes] - centre
         x *= scale
@@ -45,7 +63,9 @@ def operands(fit: Fit, rows: np.ndarray, queries: np.ndarray, live: np.ndarray) 
     double_error = 2.0**-53 * (axes + 8) * (x_most + q_most) * (x_most + q_most)
     if not double_error <= allowed:
         return None
-    single = axes > 4 and double_error + 2.0**-24 * (min(axes, _RUN) + 2) * x_most * q_most <= allowed
+    single = (
+        axes > 4 and double_error + 2.0**-24 * (min(axes, _RUN) + 2) * x_most * q_most <= allowed
+    )
     words = _words(axes, single)
     packed = np.empty((len(rows), words + 1 + fit.layout.channels))
     (packed.view(np.float32) if single else packed)[:, :axes] = x
@@ -57,7 +77,15 @@ def _words(axes: int, single: bool) -> int:
     return (axes + 1) // 2 if single else axes
 
 
-def add_rows(shape: Shape, single: bool, rows: Memory, count: Index, columns: Memory, sums: Memory, parameters: Memory) -> None:
+def add_rows(
+    shape: Shape,
+    single: bool,
+    rows: Memory,
+    count: Index,
+    columns: Memory,
+    sums: Memory,
+    parameters: Memory,
+) -> None:
     axes, element = shape.layout.axes, SINGLE if single else DOUBLE
     words = _words(axes, single)
     width = words + 1 + shape.layout.channels
@@ -78,7 +106,9 @@ def add_rows(shape: Shape, single: bool, rows: Memory, count: Index, columns: Me
             dots = [Variable(constant(0, element=SINGLE) if single else first) for first in starts]
             with loop(start, min(start + run, axes)) as axis:
                 for record, dot in zip(records, dots, strict=True):
-                    dot.lanes = query[axis].fma(Memory(record.pointer, element).each(axis), dot.lanes)
+                    dot.lanes = query[axis].fma(
+                        Memory(record.pointer, element).each(axis), dot.lanes
+                    )
             for row, first, dot in zip(block, starts, dots, strict=True):
                 exponents[row] = first + dot.lanes.converted(DOUBLE) if single else dot.lanes
         highest = exponents[block[0]]
@@ -86,4 +116,12 @@ def add_rows(shape: Shape, single: bool, rows: Memory, count: Index, columns: Me
             highest = highest.max(exponents[row])
         top.lanes = top.lanes.max(highest)
     exponentiate(shape, exponents, count, top.lanes, sums)
-    accumulate(Pack(shape, columns, parameters), rows, width, words + 1, count, {"kernel": [exponents]}, sums)
+    accumulate(
+        Pack(shape, columns, parameters),
+        rows,
+        width,
+        words + 1,
+        count,
+        {"kernel": [exponents]},
+        sums,
+    )

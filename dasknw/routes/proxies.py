@@ -36,7 +36,9 @@ def with_proxies(shape: Shape, tree: Tree) -> Tree:
     low, high = tree.boxes[:, :axes], tree.boxes[:, axes : 2 * axes]
     with np.errstate(invalid="ignore", over="ignore"):
         # Points must differ by more than rounding, or not at all.
-        resolved = (high == low) | ((high - low > 1e-12 * (abs(low) + abs(high))) & (high - low < 1e300))
+        resolved = (high == low) | (
+            (high - low > 1e-12 * (abs(low) + abs(high))) & (high - low < 1e300)
+        )
     worthwhile = resolved.all(axis=1) & (tree.nodes[:, STOP] - tree.nodes[:, START] > 2 * each)
     tree.nodes[worthwhile, PROXY] = len(tree.rows) + each * np.arange(worthwhile.sum())
     rows = np.concatenate([tree.rows, np.zeros((each * worthwhile.sum(), tree.rows.shape[1]))])
@@ -45,7 +47,9 @@ def with_proxies(shape: Shape, tree: Tree) -> Tree:
 
 
 @compiled
-def _fill(rows: Matrix, nodes: IndexMatrix, boxes: MatrixIn, axes: int, points: int, keys: int) -> None:
+def _fill(
+    rows: Matrix, nodes: IndexMatrix, boxes: MatrixIn, axes: int, points: int, keys: int
+) -> None:
     each, channels = points**axes, rows.shape[1] - keys
     grid, scale, basis = np.empty((axes, points)), np.empty((axes, points)), np.empty(points)
     share, totals, inverse = np.empty(each), np.empty((channels, each)), np.empty(axes)

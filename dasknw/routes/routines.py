@@ -42,7 +42,9 @@ def _entry(a: int, b: int, c: int, d: int, e: int) -> float:
 def _traced(trace: Callable[..., Lanes | None], key: tuple) -> Any:
     kinds = [hint for name, hint in get_type_hints(trace).items() if name != "return"][len(key) :]
 
-    def emit(context: Any, emitter: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> ir.Value:
+    def emit(
+        context: Any, emitter: ir.IRBuilder, signature: Any, values: list[ir.Value]
+    ) -> ir.Value:
         builder.set(emitter)
         arguments = [
             Index(value) if kind is Index else Memory(emitter.inttoptr(value, DOUBLE.as_pointer()))
@@ -58,7 +60,9 @@ def _traced(trace: Callable[..., Lanes | None], key: tuple) -> Any:
 def call(typing: Any, address: Any, a: Any, b: Any, c: Any, d: Any, e: Any) -> Any:
     """Call a routine from compiled code."""
 
-    def emit(context: Any, emitter: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> ir.Value:
+    def emit(
+        context: Any, emitter: ir.IRBuilder, signature: Any, values: list[ir.Value]
+    ) -> ir.Value:
         pointer = emitter.inttoptr(values[0], ir.FunctionType(DOUBLE, [INTEGER] * 5).as_pointer())
         return emitter.call(pointer, values[1:])
 

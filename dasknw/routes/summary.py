@@ -55,7 +55,9 @@ class Summariser:
     @property
     def state(self) -> Summary:
         self._settle()
-        return Summary(self.layout, self.grid, self._keys, self._moments[: len(self._keys)], self._loose[0])
+        return Summary(
+            self.layout, self.grid, self._keys, self._moments[: len(self._keys)], self._loose[0]
+        )
 
     def _settle(self) -> None:
         """Loose rows from different batches may fill a cell between them."""
@@ -65,7 +67,10 @@ class Summariser:
     def _extend(self, keys: np.ndarray) -> None:
         used, self._keys = len(self._keys), np.concatenate([self._keys, keys])
         if len(self._keys) > len(self._moments):
-            old, self._moments = self._moments, np.zeros((len(self._keys) * 3 // 2, self._moments.shape[1]))
+            old, self._moments = (
+                self._moments,
+                np.zeros((len(self._keys) * 3 // 2, self._moments.shape[1])),
+            )
             self._moments[:used] = old[:used]
 
     def _absorb(self, rows: np.ndarray) -> None:
@@ -79,7 +84,9 @@ class Summariser:
         slots = np.where(dense, np.cumsum(dense) - 1, -1)
         add = routine(cell_tiles.add_moments, layout.axes, self.grid.order, layout.channels)
         widths = np.array(self.grid.widths)
-        self._loose.append(_add_rows(rows, order, counts, slots, places, widths, layout.keys, self._moments, add))
+        self._loose.append(
+            _add_rows(rows, order, counts, slots, places, widths, layout.keys, self._moments, add)
+        )
 
 
 @compiled
@@ -123,6 +130,8 @@ def _add_rows(
                     tile[index, axis] = (rows[members[index], axis] - centre) * scale
             for channel in range(channels):
                 for index in range(len(members)):
-                    tile[index, np.uint64(axes + channel)] = rows[members[index], np.uint64(keys + channel)]
+                    tile[index, np.uint64(axes + channel)] = rows[
+                        members[index], np.uint64(keys + channel)
+                    ]
             call(add, at(tile), len(members), at(moments, slots[cell]), 0, 0)
     return loose

@@ -17,7 +17,9 @@ _EXP_ROWS = 4  # independent polynomials in flight, which hides their latency
 _SUMS_AT_ONCE = 6  # as many as fit in the vector registers
 
 
-def add_rows(shape: Shape, rows: Memory, count: Index, columns: Memory, sums: Memory, parameters: Memory) -> Lanes:
+def add_rows(
+    shape: Shape, rows: Memory, count: Index, columns: Memory, sums: Memory, parameters: Memory
+) -> Lanes:
     """Add a tile to the pack's sums. Return 1 if a user's function misbehaved."""
     pack, width = Pack(shape, columns, parameters), shape.layout.width
     exponents, heights, slopes = (Memory.scratch(TILE * LANES) for _ in range(3))
@@ -58,7 +60,13 @@ def exponentiate(shape: Shape, exponents: Memory, count: Index, top: Lanes, sums
 
 
 def accumulate(
-    pack: Pack, rows: Memory, width: int, channels: int, count: Index, factors: dict[str, list[Memory]], sums: Memory
+    pack: Pack,
+    rows: Memory,
+    width: int,
+    channels: int,
+    count: Index,
+    factors: dict[str, list[Memory]],
+    sums: Memory,
 ) -> None:
     """Add factor * monomial * channel over the rows, for a few terms in each pass."""
     terms = sorted(pack.shape.terms)  # so that terms which share a product are neighbours
@@ -72,7 +80,9 @@ def accumulate(
                 record = rows + row * width
                 products = _Products(pack, record, row, factors)
                 for term, variable in total.items():
-                    variable.lanes = products.of(term).fma(record.each(channels + term.channel), variable.lanes)
+                    variable.lanes = products.of(term).fma(
+                        record.each(channels + term.channel), variable.lanes
+                    )
         for term in some:
             column = MASS + pack.shape.terms[term]
             sums[column] = sum((total[term].lanes for total in totals), sums[column])
@@ -81,7 +91,9 @@ def accumulate(
 class _Products:
     """Factor * monomial for one row, built up from the factor so that 0 * inf never arises."""
 
-    def __init__(self, pack: Pack, record: Memory, row: Index, factors: dict[str, list[Memory]]) -> None:
+    def __init__(
+        self, pack: Pack, record: Memory, row: Index, factors: dict[str, list[Memory]]
+    ) -> None:
         self.pack, self.record, self.row, self.factors = pack, record, row, factors
         self.known: dict[tuple[str, Monomial], Lanes] = {}
 
@@ -98,10 +110,16 @@ class _Products:
         return self.known[key]
 
 
-def measure_rows(shape: Shape, rows: Memory, count: Index, columns: Memory, out: Memory, parameters: Memory) -> Lanes:
+def measure_rows(
+    shape: Shape, rows: Memory, count: Index, columns: Memory, out: Memory, parameters: Memory
+) -> Lanes:
     """Write each row's squared distances, infinite where it could weigh nothing."""
     pack = Pack(shape, columns, parameters)
     with loop(0, count) as row:
         distance, factors = pack.to_row(rows + row * shape.layout.width)
-        out[row] = distance.squared if factors is None else (factors > -math.inf).select(distance.squared, math.inf)
+        out[row] = (
+            distance.squared
+            if factors is None
+            else (factors > -math.inf).select(distance.squared, math.inf)
+        )
     return pack.invalid.lanes.greatest()

@@ -5,7 +5,16 @@ from typing import NamedTuple
 import numpy as np
 
 from dasknw.model.fit import Fit
-from dasknw.routes.compiler import FloatsIn, IndexMatrix, Indices, IndicesIn, Matrix, MatrixIn, compiled, inlined
+from dasknw.routes.compiler import (
+    FloatsIn,
+    IndexMatrix,
+    Indices,
+    IndicesIn,
+    Matrix,
+    MatrixIn,
+    compiled,
+    inlined,
+)
 
 START, STOP, LEFT, PROXY = range(4)  # a node's rows, its first child or 0, and its proxies or 0
 _PROBES = 12  # rows that choose each split
@@ -17,7 +26,9 @@ class Tree(NamedTuple):
     boxes: np.ndarray  # for each node: lows, highs, and the total weight
 
 
-def ordered(fit: Fit, rows: np.ndarray, positions: np.ndarray, leaf: int) -> tuple[np.ndarray, np.ndarray]:
+def ordered(
+    fit: Fit, rows: np.ndarray, positions: np.ndarray, leaf: int
+) -> tuple[np.ndarray, np.ndarray]:
     """Return these positions in tree order, and the tree's nodes."""
     layout, groups = fit.layout, fit.encoder.centres.shape[1]
     counts = np.array([len(positions)])
@@ -65,7 +76,9 @@ def grouped(group: IndicesIn, groups: int) -> tuple[Indices, Indices]:
 
 
 @inlined
-def _cut(rows: np.ndarray, order: np.ndarray, start: int, stop: int, step: int, stretch: np.ndarray) -> tuple[int, float]:
+def _cut(
+    rows: np.ndarray, order: np.ndarray, start: int, stop: int, step: int, stretch: np.ndarray
+) -> tuple[int, float]:
     """Return the widest column of every `step`-th row, or -1, and a value that divides them."""
     widest, best, pivot = -1, 0.0, 0.0
     for column in range(len(stretch)):
@@ -80,7 +93,9 @@ def _cut(rows: np.ndarray, order: np.ndarray, start: int, stop: int, step: int, 
 
 
 @compiled
-def _split(rows: MatrixIn, order: Indices, counts: IndicesIn, stretch: FloatsIn, leaf: int) -> IndexMatrix:
+def _split(
+    rows: MatrixIn, order: Indices, counts: IndicesIn, stretch: FloatsIn, leaf: int
+) -> IndexMatrix:
     nodes = np.empty((len(counts) + 2 * len(order), 4), np.int64)  # untouched pages cost nothing
     waiting, above = np.empty(len(counts) + len(order), np.int64), np.empty(len(order), np.int64)
     used, start = len(counts), 0

@@ -6,7 +6,15 @@ Both know nothing of kernels. They hand tiles to one routine and boxes to anothe
 import numpy as np
 
 from dasknw.routes.bounds import SKIP, WHOLE
-from dasknw.routes.compiler import FloatsIn, IndexMatrix, IndicesIn, Matrix, MatrixIn, compiled, inlined
+from dasknw.routes.compiler import (
+    FloatsIn,
+    IndexMatrix,
+    IndicesIn,
+    Matrix,
+    MatrixIn,
+    compiled,
+    inlined,
+)
 from dasknw.routes.lanes import LANES
 from dasknw.routes.routines import at, call
 from dasknw.routes.tiles import TILE
@@ -56,7 +64,14 @@ def scan(
                 _load(queries, order, first, end, columns)
                 _load(sums, order, first, end, lanes)
                 for row in range(start, stop, TILE):
-                    faults += call(add, at(rows, row), min(TILE, stop - row), at(columns), at(lanes), at(parameters))
+                    faults += call(
+                        add,
+                        at(rows, row),
+                        min(TILE, stop - row),
+                        at(columns),
+                        at(lanes),
+                        at(parameters),
+                    )
                 _save(sums, order, first, end, lanes)
                 if faults:
                     return faults
@@ -122,16 +137,28 @@ def descend(
                         continue
                     place, size = size, size + 1
                     while place and urgency[(place - 1) // 2] < verdict:
-                        urgency[place], waiting[place] = urgency[(place - 1) // 2], waiting[(place - 1) // 2]
+                        urgency[place], waiting[place] = (
+                            urgency[(place - 1) // 2],
+                            waiting[(place - 1) // 2],
+                        )
                         place = (place - 1) // 2
                     urgency[place], waiting[place] = verdict, child
                 continue
             # The queries have learnt more since this box was queued.
-            elif judge and call(judge, at(boxes, node), pack_at, lanes_at, parameters_at, 0) == SKIP:
+            elif (
+                judge and call(judge, at(boxes, node), pack_at, lanes_at, parameters_at, 0) == SKIP
+            ):
                 continue
             for row in range(start, stop, TILE):
                 count = min(TILE, stop - row)
-                if call(visit, at(rows, row), count, pack_at, at(found) if nearest else lanes_at, parameters_at):
+                if call(
+                    visit,
+                    at(rows, row),
+                    count,
+                    pack_at,
+                    at(found) if nearest else lanes_at,
+                    parameters_at,
+                ):
                     return 1.0
                 for lane in range(LANES * nearest):
                     heap = state[order[min(first + lane, end - 1)]]

@@ -25,7 +25,12 @@ class Pack:
     """Eight queries, stored column by column, and the fit's parameters."""
 
     def __init__(self, shape: Shape, columns: Memory, parameters: Memory) -> None:
-        self.shape, self.layout, self.columns, self._parameters = shape, shape.layout, columns, parameters
+        self.shape, self.layout, self.columns, self._parameters = (
+            shape,
+            shape.layout,
+            columns,
+            parameters,
+        )
         self.invalid = Variable(constant(0))  # 1 once a user's function has misbehaved
         # In one dimension a true division decides exactly which rows lie on a window's edge.
         self._divides = shape.compact and self.layout.axes == 1 and not shape.adaptive
@@ -50,13 +55,17 @@ class Pack:
 
     def farthest(self, box: Memory, column: int) -> Lanes:
         query = self.columns[column]
-        return self.scaled((query - box.each(column)).max(box.each(self.layout.boxed + column) - query), column)
+        return self.scaled(
+            (query - box.each(column)).max(box.each(self.layout.boxed + column) - query), column
+        )
 
     def to_row(self, row: Memory) -> tuple[Distance, Lanes | None]:
         """Return the distance to a row, and log2 of the other factors in its weight."""
         axes = range(self.layout.axes)
         if isinstance(self.shape.metric, UserFunction):
-            raw = functions.metric(self.shape.metric, [self.columns[a] for a in axes], [row.each(a) for a in axes])
+            raw = functions.metric(
+                self.shape.metric, [self.columns[a] for a in axes], [row.each(a) for a in axes]
+            )
             distance = _from_length(self.scaled(self._checked(raw), 0))
         else:
             distance = self.norm([self.offset(row, axis) for axis in axes])
@@ -70,7 +79,9 @@ class Pack:
     def to_box(self, box: Memory) -> tuple[Distance, Lanes | None]:
         """As `to_row`, for the most favourable row that a box could hold."""
         distance = self.norm([self.scaled(self.gap(box, a), a) for a in range(self.layout.axes)])
-        return distance, self._factors([self.gap(box, column) for column in self.layout.discrete], box)
+        return distance, self._factors(
+            [self.gap(box, column) for column in self.layout.discrete], box
+        )
 
     def _factors(self, gaps: list[Lanes], row: Memory) -> Lanes | None:
         layout, logs = self.layout, []

@@ -1,0 +1,170 @@
+"""The plan: which route each fit takes, and how rows and queries are cut into tasks."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dasknw.engine.routing import Step, Work, choose
+from dasknw.engine.tasks import CHUNK_ROWS, Assignment, assign, cut
+from dasknw.engine.training import Training, chunks_for, streams
+from dasknw.model.fit import Fit, fits_for
+from dasknw.model.variables import Variables
+from dasknw.options import Regression
+from dasknw.sources.base import Chunk, Source
+
+_TASK_SECONDS = 4.0  # long enough to hide the scheduler, short enough to lose little to a fault
+_SHARED_SECONDS = 0.002  # less work than this is not worth sharing out
+_MOST_TASKS = 20_000
+_WORKING_SHARE = 8  # a block or a batch takes this part of a thread's memory, as copies come and go
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    training: Training
+    steps: list[Step]
+    candidates: list[list[int]]  # the steps of each
+    blocks: list[tuple[Chunk, ...]]  # of queries
+    batch: int  # training rows encoded at once
+    pair_tasks: int  # for each block
+    block_bytes: int
+    internals: bool
+
+    @property
+    def cached(self) -> bool:
+        return self.training.reuse is not None
+
+    @property
+    def vouches(self) -> bool:
+        return any(step.vouches for step in self.steps)
+
+    @property
+    def keeps_summaries(self) -> bool:
+        """Whether summaries fit in memory together. If not, each block builds them again."""
+        executor = self.training.executor
+        held = sum(
+            {
+                (step.fit.encoder.identity, step.grid): step.summary_bytes for step in self.steps
+            }.values()
+        )
+        return len(self.blocks) > 1 and held < executor.threads * executor.memory / 2
+
+    def summary_tasks(self, regions: int) -> int:
+        """Return how many tasks summarise each region."""
+        return math.ceil(streams(self.training.source, self.training.executor) / regions)
+
+    def assignments(self, tasks: int, entry_bytes: float | None = None) -> list[Assignment]:
+        """Share the training rows among tasks. Given the size of an entry, cut them for the cache."""
+        training = self.training
+        chunks, tasks = chunks_for(training.source, tasks, self.cached)
+        if training.reuse is None or entry_bytes is None:
+            return assign([(chunk,) for chunk in chunks], tasks)
+        return assign(
+            training.reuse.units(chunks, entry_bytes, 8 * self.steps[0].fit.layout.width), tasks
+        )
+
+    def describe(self) -> dict[str, Any]:
+        main = max(self.steps, key=lambda step: step.cost)
+        grids = [step.grid for step in self.steps if step.grid]
+        each_block = 2 + 2 * len(self.assignments(self.pair_tasks)) * (
+            (len(grids) < len(self.steps)) + self.vouches + bool(main.fit.neighbors)
+        )
+        once = sum(2 * grid.regions * self.summary_tasks(grid.regions) for grid in grids)
+        held = max(
+            step.summary_bytes / step.grid.regions if step.grid else 0 for step in self.steps
+        )
+        batch_bytes = min(self.batch, self.training.source.rows) * 8 * main.fit.layout.width
+        reuse = (
+            "summaries of unchanged files" if main.grid else "sums for unchanged queries and files"
+        )
+        return {
+            "route": main.route,
+            "reason": main.reason,
+            "tasks": once
+            + len(self.blocks) * (each_block + 2 * sum(grid.regions for grid in grids)),
+            "blocks": len(self.blocks),
+            "memory_bytes": int(3 * (held + self.block_bytes + batch_bytes)),
+            "seconds": sum(step.cost for step in self.steps) / 1e9 / self.training.executor.threads,
+            "reuse": ("the survey of unchanged files" if main.fit.neighbors else reuse)
+            if self.cached
+            else None,
+        }
+
+
+def make_plan(
+    training: Training,
+    candidates: Sequence[Regression],
+    queries: Source,
+    *,
+    fold: str | None = None,
+    internals: bool = False,
+) -> Plan:
+    """Plan one pass for several regressions on the same targets, weights and groups.
+
+    `fold` names a numeric column of both sources: a query skips the rows that share its value.
+    `internals` adds the result columns that `model.finish` describes.
+    """
+    executor, source = training.executor, training.source
+    fits: list[Fit] = []
+    members = []
+    for options in candidates:
+        variables = training.variables
+        if (options.past_only, options.features) != (variables.past_only, variables.listed):
+            variables = Variables(options, source.schema)
+        variables.check_queries(queries.schema)
+        own = fits_for(options, variables, training.profile, training.frame, fold)
+        members.append(list(range(len(fits), len(fits) + len(own))))
+        fits += own
+    budget = executor.memory // _WORKING_SHARE
+    batch = min(CHUNK_ROWS, budget // (8 * max(fit.layout.width for fit in fits)))
+    rows = training.profile.rows
+    work = Work(
+        rows,
+        queries.rows,
+        min(batch, rows),
+        executor.threads,
+        executor.memory,
+        training.reuse is not None,
+    )
+    chosen: dict[int, Step] = {}
+    # Narrow windows go first, because wider ones can share their summaries.
+    for index in sorted(
+        range(len(fits)), key=lambda index: math.prod(fits[index].encoder.geometry.widths)
+    ):
+        chosen[index] = choose(fits[index], work, list(chosen.values()))
+    steps = [chosen[index] for index in range(len(fits))]
+
+    seconds = sum(step.cost for step in steps) / 1e9
+    query_bytes = sum(map(_query_bytes, fits))
+    count = math.ceil(queries.rows / max(1, min(CHUNK_ROWS, budget // query_bytes))) or 1
+    regions = max(step.grid.regions if step.grid else 0 for step in steps)
+    if seconds > _SHARED_SECONDS and not work.cached and (regions or 4 * queries.rows > rows):
+        count = _rounded_up(
+            count, min(math.ceil(executor.threads / (regions or 1)), 1 + queries.rows // 500)
+        )
+    chunks, parts = chunks_for(queries, count, cached=False)
+    blocks = cut(chunks, parts) if parts == count else [(chunk,) for chunk in chunks]
+
+    pair_seconds = sum(step.cost for step in steps if not step.grid) / 1e9
+    tasks = min(math.ceil(pair_seconds / _TASK_SECONDS), _MOST_TASKS) // count or 1
+    if seconds > _SHARED_SECONDS:
+        tasks = _rounded_up(tasks, math.ceil(executor.threads / count))
+    return Plan(
+        training,
+        steps,
+        members,
+        blocks or [()],
+        batch,
+        tasks,
+        query_bytes * queries.rows // count,
+        internals,
+    )
+
+
+def _query_bytes(fit: Fit) -> int:
+    copies = 1 + 2 * fit.layout.axes * fit.stepped
+    return 8 * copies * (6 + fit.layout.keys + len(fit.shape.terms) + fit.neighbors)
+
+
+def _rounded_up(count: int, multiple: int) -> int:
+    return math.ceil(count / multiple) * multiple

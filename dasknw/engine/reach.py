@@ -1,0 +1,83 @@
+"""Finds, from footers alone, the training chunks that no query can reach."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from dasknw.model import kernels
+from dasknw.model.variables import Variables
+from dasknw.options import Regression
+from dasknw.sources.base import Chunk, Source
+
+_NOTHING = 1e-60  # of the nearest row's weight: no count of rows or size of target makes it show
+
+
+@dataclass(frozen=True)
+class Within:
+    """The chunks of a source that are within reach."""
+
+    schema: pa.Schema
+    kept: Sequence[Chunk]
+
+    @property
+    def rows(self) -> int:
+        return sum(chunk.rows for chunk in self.kept)
+
+    def chunks(self, rows: int) -> Sequence[Chunk]:
+        return self.kept
+
+
+def within_reach(
+    chunks: Sequence[Chunk], queries: Source, options: Regression, variables: Variables
+) -> Sequence[Chunk]:
+    """Return the chunks that may matter, provided that none of them holds an incomplete row."""
+    bandwidths = variables.bandwidths(options)
+    # With any of these, the rows that are nearest in space may count for nothing.
+    selective = (
+        options.weight or options.by or options.past_only or options.neighbors or variables.discrete
+    )
+    if (
+        selective
+        or options.metric != "euclidean"
+        or callable(options.kernel)
+        or None in bandwidths.values()
+    ):
+        return chunks
+    radius = kernels.reach(options.kernel, _NOTHING * bool(options.tol))
+    asked = queries.chunks(max(queries.rows, 1))
+    if not asked or radius == math.inf:
+        return chunks
+    nearest, farthest = np.zeros(len(chunks)), np.zeros(len(chunks))
+    with np.errstate(invalid="ignore", over="ignore"):
+        for feature in variables.continuous:
+            width = (bandwidths[feature.name] or math.inf) * (
+                1e9 if feature.ticks_per_second else 1
+            )
+            name = feature.name if feature.coordinates == 1 else ""
+            (low, high), (lows, highs) = _bounds(chunks, name), _bounds(asked, name)
+            gap = np.maximum(low - highs.max(), lows.min() - high).clip(0)
+            nearest += np.nan_to_num(gap / width) ** 2
+            farthest += (
+                np.nan_to_num(
+                    np.maximum(high - lows.min(), highs.max() - low) / width, posinf=np.inf
+                )
+                ** 2
+            )
+    if not kernels.KERNELS[options.kernel].compact:
+        # Weights are relative to the nearest row, which is no farther than any chunk's far corner.
+        anchor = math.sqrt(farthest.min())
+        radius = math.hypot(anchor, radius) if options.kernel == "gaussian" else anchor + radius
+    needed = nearest <= radius * radius * (1 + 1e-9)
+    needed[nearest.argmin()] = True
+    complete = set(options.train_columns)
+    return [
+        c for c, need in zip(chunks, needed, strict=True) if need or not complete <= c.bounds.keys()
+    ]
+
+
+def _bounds(chunks: Sequence[Chunk], column: str) -> tuple[np.ndarray, np.ndarray]:
+    low, high = np.array([chunk.bounds.get(column, (-np.inf, np.inf)) for chunk in chunks], float).T
+    return low - abs(low) * 1e-15, high + abs(high) * 1e-15  # large integers were rounded

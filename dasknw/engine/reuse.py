@@ -1,0 +1,76 @@
+"""Which work a run can take from the cache, and under what keys.
+
+An entry holds the work on one unit: some chunks, known by their fingerprints. A unit is used
+again only if all its chunks are still there unchanged, so no entry can be stale.
+"""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from dasknw.engine.cache import Cache
+from dasknw.engine.tasks import Assignment, cut
+from dasknw.model.frame import Frame, continued
+from dasknw.model.kernels import UserFunction
+from dasknw.model.profile import Profile
+from dasknw.options import Regression
+from dasknw.routes.compiler import source_digest
+from dasknw.sources.base import Chunk
+
+_SPARE_BYTES = 256 << 20  # a cache this small may hold an entry for every chunk, whatever it costs
+_SAVING = 8  # otherwise an entry covers rows of this many times its own size
+
+
+class Reuse:
+    def __init__(self, cache: Cache, options: Regression, chunks: Sequence[Chunk]) -> None:
+        self.cache = cache
+        settings = [
+            UserFunction.of(value) if callable(value) else value
+            for value in (getattr(options, name) for name in Regression.model_fields)
+        ]
+        # Jobs on different tables stay apart, but dates in a table's paths do not part its nights.
+        table = re.sub(r"\d+", "", chunks[0].origin.partition("=")[0].rpartition("/")[0])
+        self._namespace = _digest(source_digest(), settings, table)
+        self._used: set[str] = set()
+
+    def key(self, *parts: Any) -> str:
+        self._used.add(key := f"{self._namespace}/{_digest(*parts)}")
+        return key
+
+    def frame(self, new: Frame, profile: Profile) -> Frame:
+        key = self.key("frame")
+        frame = continued(self.cache.load(key), new, profile)
+        self.cache.store(key, frame)
+        return frame
+
+    def units(
+        self, chunks: Sequence[Chunk], entry_bytes: float, row_bytes: int
+    ) -> list[tuple[Chunk, ...]]:
+        """Group chunks as earlier runs did where possible, and record the grouping at once."""
+        if entry_bytes * len(chunks) <= _SPARE_BYTES:
+            return [(chunk,) for chunk in chunks]
+        key, left = self.key("units"), {chunk.fingerprint: chunk for chunk in chunks}
+        units = [
+            tuple(map(left.pop, unit))
+            for unit in self.cache.load(key) or ()
+            if all(fingerprint in left for fingerprint in unit)
+        ]
+        rest = list(left.values())
+        units += cut(
+            rest, int(sum(c.rows for c in rest) * row_bytes // (_SAVING * entry_bytes)) or 1
+        )
+        self.cache.store(key, [[chunk.fingerprint for chunk in unit] for unit in units])
+        return units
+
+    def keyed(self, assignment: Assignment, *work: Any) -> Assignment:
+        keys = [self.key(work, [chunk.fingerprint for chunk in unit]) for unit in assignment.units]
+        return replace(assignment, keys=keys, cache=self.cache)
+
+    def sweep(self) -> None:
+        self.cache.sweep(self._used)
+
+
+def _digest(*parts: Any) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]

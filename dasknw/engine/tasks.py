@@ -1,0 +1,119 @@
+"""Tasks that stream training chunks into mergeable states, through the cache if there is one."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from itertools import accumulate, groupby, islice
+from typing import Any, TypeVar
+
+from dasknw.engine.cache import Cache
+from dasknw.engine.executors import Executor, Ref
+from dasknw.model.columns import Columns
+from dasknw.model.frame import Frame
+from dasknw.sources.base import Chunk
+
+CHUNK_ROWS = 1 << 20
+READ_ROWS = 1 << 17  # at a time, so that conversions stay in the processor's cache
+
+States = dict[int, Any]  # each has `merged`; the key is the position of the fit that it serves
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Partial:
+    states: States
+    files_read: frozenset[str] = frozenset()
+
+    def merged(self, other: "Partial") -> "Partial":
+        states = other.states | self.states
+        states |= {
+            at: self.states[at].merged(other.states[at]) for at in other.states if at in self.states
+        }
+        return Partial(states, self.files_read | other.files_read)
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """The chunks that one task streams, in units that are cached apart."""
+
+    units: Sequence[tuple[Chunk, ...]]
+    keys: Sequence[str] = ()
+    cache: Cache | None = None
+
+    def submit(
+        self,
+        executor: Executor,
+        stage: str,
+        frame: Frame | None,
+        work: Callable[..., States],
+        *args: Any,
+    ) -> Ref:
+        """Run `work(chunks, *args)`. What it gives is only valid in `frame`, or one grown from it."""
+        chunks = executor.share(tuple(chunk for unit in self.units for chunk in unit))
+        if self.cache is None:
+            return executor.submit(_compute, work, chunks, *args, stage=stage)
+        entries = [(key, len(unit)) for key, unit in zip(self.keys, self.units, strict=True)]
+        return executor.submit(
+            _recall, self.cache, entries, frame, work, chunks, *args, stage=stage
+        )
+
+
+def _compute(work: Callable[..., States], chunks: Sequence[Chunk], *args: Any) -> Partial:
+    states = work(chunks, *args)
+    return Partial(states, frozenset(chunk.origin for chunk in chunks if states))
+
+
+def _recall(
+    cache: Cache,
+    entries: list[tuple[str, int]],
+    frame: Frame | None,
+    work: Callable[..., States],
+    chunks: Sequence[Chunk],
+    *args: Any,
+) -> Partial:
+    rest = iter(chunks)
+
+    def one(key: str, size: int) -> Partial:
+        unit = tuple(islice(rest, size))
+        if (entry := cache.load(key)) and (frame is None or frame.grew_from(entry[0])):
+            return Partial(entry[1])
+        partial = _compute(work, unit, *args)
+        cache.store(key, (frame and frame.stamp, partial.states))
+        return partial
+
+    return reduce(Partial.merged, (one(*entry) for entry in entries))
+
+
+def cut(
+    items: Sequence[Item], parts: int, size: Callable[[Any], int] = lambda c: c.rows
+) -> list[tuple[Item, ...]]:
+    """Cut chunks, in order, into at most `parts` runs of about as many rows."""
+    sizes = [max(size(item), 1) for item in items]
+    total = sum(sizes)
+    runs = (
+        (2 * end - own) * parts // (2 * total)
+        for end, own in zip(accumulate(sizes), sizes, strict=True)
+    )
+    return [
+        tuple(item for _, item in run)
+        for _, run in groupby(zip(runs, items, strict=True), lambda pair: pair[0])
+    ]
+
+
+def assign(units: Sequence[tuple[Chunk, ...]], tasks: int) -> list[Assignment]:
+    return [
+        Assignment(run) for run in cut(units, tasks, lambda unit: sum(chunk.rows for chunk in unit))
+    ]
+
+
+def batches(chunks: Sequence[Chunk], columns: Sequence[str], rows: int) -> Iterator[list[Columns]]:
+    """Read chunks in lists of pieces that hold about `rows` rows, however small the files are."""
+    pieces, held = [], 0
+    for chunk in chunks:
+        for piece in chunk.read(columns, min(rows, READ_ROWS)):
+            pieces.append(piece)
+            if (held := held + len(piece[columns[0]])) >= rows:
+                yield pieces
+                pieces, held = [], 0
+    if pieces:
+        yield pieces

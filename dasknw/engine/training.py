@@ -1,0 +1,143 @@
+"""The first pass: check the training rows, and learn what every later pass relies on."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from dasknw.engine.cache import Cache
+from dasknw.engine.executors import Executor
+from dasknw.engine.reach import Within, within_reach
+from dasknw.engine.reuse import Reuse
+from dasknw.engine.tasks import CHUNK_ROWS, Partial, States, assign
+from dasknw.errors import InputError
+from dasknw.model.frame import Frame, frame_for
+from dasknw.model.profile import Profile, profile
+from dasknw.model.variables import Variables
+from dasknw.options import Regression
+from dasknw.sources.base import Chunk, Source
+
+STREAM_ROWS = 32_000_000  # that one task reads, at about a second for each such pass
+_LEAST_ROWS = 50_000  # worth a task of their own
+
+
+@dataclass(frozen=True, eq=False)
+class Training:
+    source: Source
+    executor: Executor
+    reuse: Reuse | None
+    variables: Variables
+    profile: Profile
+    frame: Frame
+    rows: int  # used, counting those that footers put out of every query's reach
+    files_read: frozenset[str]
+
+    @property
+    def skipped(self) -> dict[str, int]:
+        return self.profile.skipped
+
+
+def streams(source: Source, executor: Executor, least_rows: int = _LEAST_ROWS) -> int:
+    """Return how many tasks should share a pass in which reading is most of the work."""
+    rounds = math.ceil(source.rows / STREAM_ROWS / executor.threads)
+    return max(1, min(rounds * executor.threads, source.rows // least_rows))
+
+
+def chunks_for(source: Source, tasks: int, cached: bool) -> tuple[Sequence[Chunk], int]:
+    """Return chunks that so many tasks can share, and how many tasks they do call for."""
+    if getattr(source, "one_chunk_per_task", False):
+        return (chunks := source.chunks(CHUNK_ROWS)), len(chunks)
+    # A cached chunk must be cut the same way every night.
+    each = math.ceil(max(source.rows, 1) / tasks)
+    rows = CHUNK_ROWS if cached else math.ceil(each / math.ceil(each / CHUNK_ROWS))
+    return source.chunks(rows), tasks
+
+
+def survey(
+    source: Source,
+    options: Regression,
+    executor: Executor,
+    *,
+    cache: Cache | None = None,
+    queries: Source | None = None,
+) -> Training:
+    variables = Variables(options, source.schema)
+    chunks, tasks = chunks_for(source, streams(source, executor), cache is not None)
+    if not chunks:
+        raise InputError("No training row is left: the data is empty, or `filters` drop every row.")
+    near = chunks
+    if queries is not None:
+        variables.check_queries(queries.schema)
+        near = within_reach(chunks, queries, options, variables)
+    variables.bandwidths(options)  # a bad one is refused before any work
+    for name in set(options.target) & set(options.features):
+        logging.getLogger("dasknw").warning(
+            "The target %r is also a feature, so it predicts itself.", name
+        )
+    reuse = cache and Reuse(cache, options, chunks)
+
+    def look(some: Sequence[Chunk]) -> Partial:
+        assignments = assign([(chunk,) for chunk in some], tasks)
+        refs = (
+            (reuse.keyed(each, "survey") if reuse else each).submit(
+                executor,
+                "Surveying",
+                None,
+                _profile,
+                variables,
+                options.train_columns,
+                options.metric,
+            )
+            for each in assignments
+        )
+        return executor.gather([executor.reduce(Partial.merged, refs)])[0]
+
+    seen = look(near)
+    if len(near) < len(chunks) and (not seen.states or seen.states[0].skipped):
+        near, seen = chunks, look(chunks)
+    found = _checked(seen.states.get(0), variables)
+    rows = found.rows
+    if len(near) < len(chunks):
+        rows, source = source.rows, Within(source.schema, near)
+        # The promise is in deviations of all rows, which are at least this large.
+        found = replace(
+            found, spread=found.spread._replace(scatter=found.spread.scatter * found.rows / rows)
+        )
+    frame = frame_for(variables, found)
+    frame = reuse.frame(frame, found) if reuse else frame
+    return Training(source, executor, reuse, variables, found, frame, rows, seen.files_read)
+
+
+def _profile(
+    chunks: Sequence[Chunk], variables: Variables, columns: Sequence[str], metric: object
+) -> States:
+    rows = max(CHUNK_ROWS // max(2, len(columns)), 1024)
+    parts = (
+        profile(variables, metric, batch, chunk.origin)
+        for chunk in chunks
+        for batch in chunk.read(columns, rows)
+    )
+    first = next(parts, None)
+    return {} if first is None else {0: reduce(Profile.merged, parts, first)}
+
+
+def _checked(found: Profile | None, variables: Variables) -> Profile:
+    if found is None:
+        raise InputError("No training row is left: `filters` drop every row.")
+    gaps = ", ".join(f"{count:,} in {name!r}" for name, count in found.skipped.items())
+    for name, rows, weight in zip(
+        variables.targets, found.spread.rows, found.spread.weight, strict=True
+    ):
+        if not rows.any():
+            raise InputError(
+                f"No training row is left for {name!r}. Missing or infinite values: {gaps}."
+            )
+        if not weight.any():
+            raise InputError(f"No training row is left for {name!r}: every sample weight is zero.")
+    if not math.isfinite(found.spread.scatter.sum()):
+        raise InputError(
+            f"The values of {', '.join(variables.targets)} or their weights are too large to square in "
+            "float64. Rescale them, or store a placeholder such as 1e308 as null."
+        )
+    return found

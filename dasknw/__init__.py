@@ -1,1 +1,51 @@
 """Kernel regression for Parquet data of any size, on Dask."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from dasknw import errors
+from dasknw.errors import DasknwError, InputError
+
+if TYPE_CHECKING:
+    from dasknw.batch.backfill import backfill
+    from dasknw.batch.diagnose import diagnose
+    from dasknw.batch.read import read
+    from dasknw.batch.score import plan, score
+    from dasknw.batch.tune import tune
+    from dasknw.estimator import KernelRegressor
+
+__all__ = [
+    "DasknwError",
+    "InputError",
+    "KernelRegressor",
+    "backfill",
+    "diagnose",
+    "errors",
+    "plan",
+    "read",
+    "score",
+    "tune",
+]
+
+# Each is imported on first use: the command and the workers need few of them.
+_HOMES = {
+    "KernelRegressor": "dasknw.estimator",
+    "backfill": "dasknw.batch.backfill",
+    "diagnose": "dasknw.batch.diagnose",
+    "plan": "dasknw.batch.score",
+    "read": "dasknw.batch.read",
+    "score": "dasknw.batch.score",
+    "tune": "dasknw.batch.tune",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("dasknw")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'dasknw' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

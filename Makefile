@@ -1,0 +1,39 @@
+# Every target sets up what it needs in .venv. `make PYTHON=python3.12 demo` picks the interpreter.
+PYTHON ?= python3
+BIN := .venv/bin
+# Bytecode is compiled now, so that the first run starts as quickly as later ones.
+INSTALL := $(BIN)/python -m uv pip install --quiet --compile-bytecode --python $(BIN)/python -c constraints.txt
+
+.PHONY: demo test lint wheel install install-dev install-benchmarks
+
+demo: install
+	$(BIN)/dasknw demo demo
+
+test: install-dev
+	$(BIN)/pytest $(PYTEST_ARGS)
+
+lint: install-dev
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+wheel: install-dev
+	$(BIN)/python -m build
+
+install: .venv/installed
+install-dev: .venv/installed-dev
+install-benchmarks: .venv/installed-benchmarks
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) -e .
+	@touch $@
+
+.venv/installed-%: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) -e ".[$*]"
+	@touch $@
+
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "dasknw needs Python 3.11 or later: try make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt uv

@@ -1,0 +1,78 @@
+"""Runs a dated job for a range of dates."""
+
+import datetime as dt
+import logging
+from typing import Any
+
+from dasknw.batch.dates import on_date
+from dasknw.batch.jobs import JobFile, load_job
+from dasknw.batch.progress import show_progress
+from dasknw.batch.publishing import open_publication
+from dasknw.batch.record import describe_options
+from dasknw.batch.score import run
+from dasknw.errors import InputError
+from dasknw.options import Job, Regression
+from dasknw.options.values import day
+
+log = logging.getLogger("dasknw")
+
+_DEFINING = (*Regression.model_fields, "train", "query", "filters", "date")
+
+
+def backfill(
+    job: JobFile = None, *, since: dt.date | str, until: dt.date | str | None = None, **options: Any
+) -> dict[str, list[str]]:
+    """Score each date from `since` to `until`, both included, that is not done already.
+
+    `until` is the job's date by default. Returns the dates that were `scored` and `skipped`.
+    A date with bad or missing data does not stop the others: it is reported at the end.
+    """
+    undated = load_job(job, **options)
+    undated.require("train", "query", "output", "target", "features")
+    first, last = _date("since", since), _date("until", until or on_date(undated).date)
+    if first > last:
+        raise InputError(f"since ({first}) is later than until ({last}). Swap them.")
+    dates = [first + dt.timedelta(days) for days in range((last - first).days + 1)]
+    jobs = [on_date(undated.model_copy(update={"date": date})) for date in dates]
+    if len({each.output for each in jobs}) < len(jobs):
+        raise InputError(
+            "Several dates would share one output, and each would replace the one before. "
+            'Put {date} in it, as in output = "scores/{date}".'
+        )
+
+    scored, skipped, failed = [], [], []
+    for each in jobs:
+        try:
+            if is_done(each):
+                skipped.append(str(each.date))
+                continue
+            with show_progress() as progress:
+                log.info("%s: scored %s rows", each.date, f"{run(each, progress)['query_rows']:,}")
+            scored.append(str(each.date))
+        except InputError as error:
+            log.warning("%s: %s", each.date, error)
+            failed.append(str(each.date))
+    if failed:
+        raise InputError(
+            f"{len(failed)} of {len(jobs)} dates failed: {', '.join(failed[:10])}"
+            f"{', ...' * (len(failed) > 10)}. Mend them and run this again: the rest are done."
+        )
+    return {"scored": scored, "skipped": skipped}
+
+
+def is_done(job: Job) -> bool:
+    """Say whether the output holds a whole result for this date, these inputs and options."""
+    job.require("output")
+    job = on_date(job)
+    record = open_publication(str(job.output), job.storage_options).finished()
+    wanted = describe_options(job)
+    return record is not None and all(
+        record["options"].get(key) == wanted[key] for key in _DEFINING
+    )
+
+
+def _date(name: str, value: Any) -> dt.date:
+    try:
+        return day(value)
+    except ValueError as error:
+        raise InputError(f"{name} = {value!r} is not valid. {error}") from None

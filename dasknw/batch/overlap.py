@@ -1,0 +1,63 @@
+"""Refuses a job whose writing would destroy its inputs, or be read as input by the next run."""
+
+import glob
+import os
+import posixpath
+import re
+from collections.abc import Iterable
+
+from dasknw.batch.jobs import INPUTS, OUTPUTS
+from dasknw.batch.publishing import part_name
+from dasknw.errors import InputError
+from dasknw.options import Job
+from dasknw.sources.storage import is_local, open_filesystem, redact
+
+
+def check_overlap(job: Job, files: Iterable[str]) -> None:
+    """Compare each place that the job writes with every other place, and with its data files."""
+    places = [(name, url) for name in INPUTS for url in getattr(job, name)]
+    for name in OUTPUTS:
+        if url := getattr(job, name):
+            for other, other_url in places:
+                if _overlap(_canonical(url, job), _canonical(other_url, job)):
+                    raise _refusal(name, url, other, other_url)
+            places.append((name, url))
+
+    if job.output and os.path.isdir(job.output):  # an input may hold links into it
+        output = _canonical(job.output, job)
+        for file in filter(is_local, files):
+            if _holds(output, os.path.realpath(file)):
+                raise _refusal("output", job.output, "the input file", file)
+
+
+def _canonical(url: str, job: Job) -> str:
+    if is_local(url):
+        return os.path.realpath(url)
+    filesystem, path = open_filesystem(url, job.storage_options)
+    return f"{type(filesystem).__name__}/{path.strip('/')}"
+
+
+def _holds(folder: str, path: str) -> bool:
+    return f"{path}/".startswith(f"{folder.rstrip('/')}/")
+
+
+def _overlap(written: str, other: str) -> bool:
+    if _holds(written, other) or _holds(other, written):
+        return True
+    root = other
+    while glob.has_magic(root) and not os.path.exists(root):
+        root = posixpath.dirname(root)
+    if root == other or not _holds(root, written):
+        return False
+    from fsspec.utils import glob_translate
+
+    # A glob reads each file that it matches, and all that is in each folder that it matches.
+    pattern = re.compile(glob_translate(posixpath.relpath(other, root)))
+    names = [*posixpath.relpath(written, root).split("/"), part_name(0, 1, "0")]
+    return any(pattern.match("/".join(names[: depth + 1])) for depth in range(len(names)))
+
+
+def _refusal(name: str, url: str, other: str, other_url: str) -> InputError:
+    return InputError(
+        redact(f"{name} ({url}) overlaps {other} ({other_url}). Give {name} a place of its own.")
+    )

@@ -1,0 +1,96 @@
+"""Publishing on an object store, which has neither an atomic rename nor a lock.
+
+Parts are copied in under new names, and the record that lists them is written last, on condition
+that the record is still the one that this run saw when it began. So of runs that overlap in time,
+the first to finish wins, and a killed run holds nothing.
+"""
+
+from contextlib import ExitStack, suppress
+
+from dasknw.batch.publishing.base import PART, Busy, Publication, staging_beside
+from dasknw.batch.record import RECORD, Record, encode, load_record
+from dasknw.errors import InputError
+from dasknw.sources.storage import StorageOptions, map_requests, open_filesystem, redact, retry
+
+
+class StorePublication(Publication):
+    def __init__(self, output: str, storage_options: StorageOptions) -> None:
+        super().__init__(output, storage_options)
+        self._store, self._folder = open_filesystem(self.output, storage_options)
+        if "/" not in self._folder:
+            raise InputError(f"output ({redact(output)}) is a bucket. Name a folder inside it.")
+        self._runs = staging_beside(self._folder)
+        self._staging = f"{self._runs}/{self.run}"
+        self._record = f"{self._folder}/{RECORD}"
+
+    def _list(self) -> list[str]:
+        paths = self._find(self._folder)
+        return [path.removeprefix(f"{self._folder}/") for path in paths if not path.endswith("/")]
+
+    def _leftovers(self, names: set[str]) -> set[str]:
+        return set(filter(PART.fullmatch, names))
+
+    def _claim(self, cleanup: ExitStack) -> None:
+        self._seen = self._version()
+        self._make_folder(self._staging)
+        retry(self._store.pipe_file, f"{self._staging}/started", b"")  # fail before the work
+        cleanup.callback(self._clear)
+
+    def _publish(self, names: dict[str, str], record: Record) -> None:
+        self._require_no_rival()
+        # Whatever is there before this run wins is from runs that then cannot. Listing later
+        # would catch the files of a successor.
+        outdated = [f"{self._folder}/{name}" for name in self._leftovers(set(self._list()))]
+        outdated += self._find(self._runs)
+        copies = [(f"{self._staging}/{old}", f"{self._folder}/{new}") for old, new in names.items()]
+        try:
+            self._make_folder(self._folder)
+            map_requests(lambda pair: retry(self._store.cp_file, *pair), copies, remote=True)
+            self._require_no_rival()
+            self._write_record(record)
+        except Exception:
+            current = load_record(self.output, self.storage_options)
+            if not current or current["run"] != self.run:  # or only the store's reply was lost
+                self._remove([copy for _, copy in copies])
+                self._require_no_rival()
+                raise
+        # Plain readers would count old parts, so a run that cannot remove them has not finished.
+        self._remove(outdated)
+
+    def _write_record(self, record: Record) -> None:
+        condition = {"mode": "create"} if self._seen is None else {}
+        if self._seen is not None and "s3" in self._store.protocol:
+            condition = {"IfMatch": self._seen}
+        retry(self._store.pipe_file, self._record, encode(record), **condition)
+
+    def _version(self) -> str | None:
+        try:
+            details = retry(self._store.info, self._record)
+        except FileNotFoundError:
+            return None
+        return details.get("ETag") or retry(self._store.cat_file, self._record).decode()
+
+    def _require_no_rival(self) -> None:
+        if self._version() != self._seen:
+            raise Busy(
+                f"Another run published {redact(self.output)} while this one was working. "
+                "Its result stands, and this one's was dropped."
+            )
+
+    def _make_folder(self, path: str) -> None:
+        if not self._store.async_impl:  # only servers such as SFTP have real folders
+            self._store.makedirs(path, exist_ok=True)
+
+    def _find(self, folder: str) -> list[str]:
+        return retry(self._store.find, folder)
+
+    def _remove(self, paths: list[str]) -> None:
+        def remove(path: str) -> None:
+            with suppress(FileNotFoundError):
+                retry(self._store.rm_file, path)
+
+        map_requests(remove, paths, remote=True)
+
+    def _clear(self) -> None:
+        with suppress(Exception):  # it would hide the run's own error, and the next run clears up
+            self._remove(self._find(self._staging))

@@ -1,0 +1,80 @@
+"""Reads a result by its record."""
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from dasknw.batch.record import RECORD, Record, load_record
+from dasknw.errors import DasknwError, InputError, suggestion
+from dasknw.sources.storage import (
+    StorageOptions,
+    is_local,
+    map_requests,
+    open_filesystem,
+    reaching,
+    redact,
+    retry,
+)
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def read(
+    output: str | os.PathLike[str],
+    columns: Sequence[str] | None = None,
+    *,
+    storage_options: StorageOptions = None,
+) -> "pd.DataFrame":
+    """Return one whole result, even while a run is replacing it.
+
+    The frame's `attrs["run"]` is the result's record.
+    """
+    url, tried = os.fspath(output), None
+    with reaching(url, storage_options):
+        while record := load_record(url, storage_options):
+            try:
+                return _to_frame(_read_parts(url, record, columns, storage_options), record)
+            except FileNotFoundError:
+                if record == tried:  # or else a newer result has taken its place
+                    raise DasknwError(
+                        f"{redact(url)} lacks files that its {RECORD} lists. Run the job again."
+                    ) from None
+                tried = record
+    raise InputError(
+        f"{redact(url)} holds no result of dasknw: it has no {RECORD}. Check the path."
+    )
+
+
+def _read_parts(
+    url: str, record: Record, columns: Sequence[str] | None, storage_options: StorageOptions
+) -> pa.Table:
+    filesystem, folder = open_filesystem(url, storage_options)
+
+    def read_part(name: str) -> pa.Table:
+        with filesystem.open(f"{folder.rstrip('/')}/{name}") as file:
+            part = pq.ParquetFile(file, page_checksum_verification=True)
+            known = part.schema_arrow.names
+            for column in set(columns or ()).difference(known):
+                raise InputError(
+                    f"The result has no column {column!r}. {suggestion(column, known)}"
+                )
+            return part.read(columns, use_pandas_metadata=True)
+
+    parts = map_requests(lambda name: retry(read_part, name), record["files"], not is_local(url))
+    return pa.concat_tables(parts)
+
+
+def _to_frame(table: pa.Table, record: Record) -> "pd.DataFrame":
+    import pandas as pd
+
+    frame = table.to_pandas()
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        # pandas turns integers with nulls into floats, which rounds large ids.
+        if pa.types.is_integer(column.type) and name in frame and frame[name].dtype.kind == "f":
+            frame[name] = pd.arrays.ArrowExtensionArray(column)
+    frame.attrs["run"] = record
+    return frame

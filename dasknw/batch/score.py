@@ -1,0 +1,149 @@
+"""The main job: Parquet in, predictions and their record out."""
+
+import datetime as dt
+import time
+from collections import Counter
+from typing import Any
+
+from dasknw.batch.dates import on_date
+from dasknw.batch.inputs import Inputs
+from dasknw.batch.jobs import JobFile, load_job
+from dasknw.batch.parts import PartWriter
+from dasknw.batch.progress import show_progress
+from dasknw.batch.publishing import open_publication
+from dasknw.batch.record import FORMAT, Record, describe_options, plain, versions
+from dasknw.engine.executors import Progress
+from dasknw.engine.memory import peak_bytes
+from dasknw.engine.planning import make_plan
+from dasknw.engine.scoring import execute
+from dasknw.engine.training import Training
+from dasknw.errors import InputError
+from dasknw.model.results import STATUSES, result_names
+from dasknw.options import Job, Regression
+from dasknw.sources.parquet import ParquetSource
+
+
+def score(job: JobFile = None, **options: Any) -> Record:
+    """Predict for every query row, publish the result in `output`, and return its record.
+
+    Options come from the job file, if there is one, and from keywords, which override it:
+
+        dasknw.score(train="history/", query="today/", output="scores/",
+                     target="price", features=["x", "y"])
+    """
+    with show_progress() as progress:
+        return run(load_job(job, **options), progress)
+
+
+def plan(job: JobFile = None, **options: Any) -> dict[str, Any]:
+    """Check a job and its files, and return its route, tasks, memory and estimated seconds.
+
+    It takes what `score` takes, and neither tunes nor predicts.
+    """
+    dated = on_date(load_job(job, **options))
+    inputs, queries = _open(dated)
+    if dated.output:
+        open_publication(dated.output, dated.storage_options).check()
+    with show_progress() as progress, inputs.surveyed(progress) as training:
+        regression = dated.regression
+        if tunes := _needs_tuning(training, regression):
+            from dasknw.tuning.search import starting_point
+
+            regression = starting_point(training, regression)
+        described = make_plan(training, [regression], queries).describe()
+    return plain(described | _fit(training, regression, queries) | {"tunes": tunes})
+
+
+def run(job: Job, progress: Progress | None = None) -> Record:
+    """Run a job from `load_job`, and return the record of its result."""
+    started, clock = dt.datetime.now(dt.UTC), _Stopwatch()
+    job.require("train", "query", "output", "target", "features")
+    job = on_date(job)
+    inputs, queries = _open(job)
+    with open_publication(str(job.output), job.storage_options) as publication:
+        with inputs.surveyed(progress, [publication.staging]) as training:
+            clock.lap("survey")
+            regression, tuning = _tuned(training, job.regression)
+            clock.lap("tune")
+            work = make_plan(training, [regression], queries)
+            sink = PartWriter(
+                publication.output,
+                publication.staging,
+                queries.passthrough_schema,
+                job.storage_options,
+            )
+            outcome = execute(work, sink)
+            clock.lap("score")
+            workers_peaks = training.executor.peak_memory()
+
+        statuses = sum((Counter(part.statuses) for part in outcome.values), Counter[str]())
+        described = work.describe()
+        record = {
+            "format": FORMAT,
+            "options": describe_options(job),
+            **_fit(training, regression, queries),
+            "tuning": tuning,
+            "train_files": len(inputs.train.files),
+            "train_files_read": len(outcome.files_read),
+            "status": {name: statuses[name] for name in STATUSES},
+            "route": described["route"],
+            "plan": described,
+            "recomputed_queries": outcome.recomputed,
+            "started": started,
+            "finished": dt.datetime.now(dt.UTC),
+            "seconds": clock.laps | {"total": round(sum(clock.laps.values()), 3)},
+            "peak_memory": {"client": peak_bytes(), **workers_peaks},
+            "versions": versions(),
+        }
+        return publication.commit([part.name for part in outcome.values], plain(record))
+
+
+def _open(job: Job) -> tuple[Inputs, ParquetSource]:
+    job.require("train", "query", "target", "features")
+    inputs = Inputs(job)
+    assert inputs.queries is not None
+    # DuckDB and Spark ignore case, and would take two such columns for one.
+    taken = {name.casefold(): name for name in inputs.queries.passthrough_schema.names}
+    for name in result_names(job.regression, inputs.variables):
+        if clash := taken.get(name.casefold()):
+            raise InputError(
+                f"The queries have a column {clash!r}, and the result would add {name!r}. "
+                "Rename or drop that column of the queries."
+            )
+    return inputs, inputs.queries
+
+
+def _needs_tuning(training: Training, options: Regression) -> bool:
+    return None in training.variables.bandwidths(options).values() or options.neighbors == "auto"
+
+
+def _tuned(training: Training, options: Regression) -> tuple[Regression, dict[str, Any] | None]:
+    """Return the options with every "auto" resolved, and how that was judged."""
+    if not _needs_tuning(training, options):
+        return options, None
+    from dasknw.tuning.search import choose
+
+    choice = choose(training, options)
+    judged = {"validation": choice.validation, "score": choice.score, "notices": choice.notices}
+    return choice.options, judged
+
+
+def _fit(training: Training, options: Regression, queries: ParquetSource) -> dict[str, Any]:
+    variables = training.variables
+    return {
+        "bandwidth": variables.spell(variables.bandwidths(options)),
+        "neighbors": options.neighbors,
+        "train_rows": training.rows,
+        "skipped_rows": training.skipped,
+        "query_rows": queries.rows,
+    }
+
+
+class _Stopwatch:
+    def __init__(self) -> None:
+        self.laps: dict[str, float] = {}
+        self._last = time.perf_counter()
+
+    def lap(self, stage: str) -> None:
+        before, self._last = self._last, time.perf_counter()
+        self.laps[stage] = round(self._last - before, 3)

@@ -1,0 +1,52 @@
+"""The `dasknw` command: results on standard output, all else on standard error."""
+
+import json
+import logging
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+
+from dasknw.cli.commands import COMMANDS
+from dasknw.cli.parser import parse
+from dasknw.errors import DasknwError, InputError
+from dasknw.sources.storage import redact
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Progress bars replace sys.stderr for a while, so it is looked up each time.
+        prefix = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
+        print(redact(prefix + self.format(record)), file=sys.stderr, flush=True)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and return 0, or 2 for a bad job or input, or 1 for any other failure."""
+    request = parse(COMMANDS, arguments)
+    command = COMMANDS[request.command]
+    log, notices = logging.getLogger("dasknw"), _Notices()
+    log.addHandler(notices)
+    log.setLevel(logging.DEBUG if request.debug else logging.INFO)
+    # Like Ctrl-C, a request to stop unwinds the run, which clears up after itself.
+    on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        result = command.run(request)
+        if result is not None:
+            print(json.dumps(result, indent=2) if request.json else command.summarise(result))
+        return 0
+    except (Exception, KeyboardInterrupt) as error:
+        if request.debug:
+            log.debug("%s", traceback.format_exc())
+        log.error("%s", _explain(error))
+        return 2 if isinstance(error, InputError) else 1
+    finally:
+        signal.signal(signal.SIGTERM, on_terminate)
+        log.removeHandler(notices)
+
+
+def _explain(error: BaseException) -> str:
+    if isinstance(error, DasknwError):
+        return str(error)
+    if isinstance(error, KeyboardInterrupt):
+        return "Stopped before the end."
+    return f"{type(error).__name__}: {error}\nRun it again with --debug to see where this arose."

@@ -58,7 +58,7 @@ def _fit(facts: Facts) -> dict[str, Any]:
     widths = facts["bandwidth"].items()
     return {
         "training": f"{facts['train_rows']:,} rows",
-        "skipped": _counts(facts["skipped_rows"], "{count:,} rows with no {name}"),
+        "skipped": _counts(facts["skipped_rows"], "{name}: {count:,}"),
         "bandwidth": ", ".join(f"{name}={_short(width)}" for name, width in widths),
         "neighbors": facts["neighbors"],
     }

@@ -1,0 +1,283 @@
+"""Kernel regression as a scikit-learn estimator, for NumPy, pandas and Dask data."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
+from sklearn.exceptions import NotFittedError
+from sklearn.utils import Tags
+
+from dasknw.engine import answers
+from dasknw.engine.connect import open_executor
+from dasknw.engine.executors import Executor
+from dasknw.engine.scoring import predict
+from dasknw.engine.training import Training, survey
+from dasknw.errors import InputError
+from dasknw.model.results import column_name
+from dasknw.options import Cluster, Regression
+from dasknw.sources import frames
+from dasknw.sources.frames import Picks, is_dask
+
+SMALL_PAIRS = 4_000_000  # below this, starting threads costs more than they save
+SMALL_ROWS = 100_000  # the same, for one pass over the training rows
+_HERE = Cluster()
+
+
+class KernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
+    """Nadaraya-Watson and local polynomial regression.
+
+    The parameters are the options of a job, with the same names and meanings. `X` holds the
+    features and any column that `by`, `past_only` or `validation` names; `features` defaults to
+    all its other columns. A frame's columns go by name, and an array's are x0, x1 and so on.
+    The model refers to its training data and does not copy it.
+
+    Attributes
+    ----------
+    bandwidth_ : dict
+        The bandwidth of each feature, given or chosen, as a job file would spell it.
+    neighbors_ : int or None
+        The number of neighbours, given or chosen.
+    options_ : Regression
+        Every option as it is used.
+    n_features_in_ : int
+        The number of columns in `X`.
+    feature_names_in_ : ndarray of str
+        Their names, if `X` had names.
+    """
+
+    def __init__(
+        self,
+        bandwidth: float | str | Mapping[str, Any] | Sequence[Any] = "auto",
+        *,
+        kernel: str | Callable[..., Any] = "gaussian",
+        metric: str | Callable[..., Any] = "euclidean",
+        p: float | None = None,
+        degree: int = 0,
+        neighbors: int | str | None = None,
+        features: Sequence[str] | None = None,
+        by: Sequence[str] = (),
+        categorical: Sequence[str] = (),
+        ordinal: Sequence[str] | Mapping[str, Sequence[Any]] = (),
+        periodic: Mapping[str, float | str] | None = None,
+        geo: Sequence[str] = (),
+        past_only: str | None = None,
+        interval: float | None = None,
+        gradient: bool = False,
+        tol: float = 1e-8,
+        validation: str | None = None,
+        route: str = "auto",
+        scheduler: str | None = None,
+        workers: int | None = None,
+        memory_limit: str | None = None,
+    ) -> None:
+        self.bandwidth = bandwidth
+        self.kernel = kernel
+        self.metric = metric
+        self.p = p
+        self.degree = degree
+        self.neighbors = neighbors
+        self.features = features
+        self.by = by
+        self.categorical = categorical
+        self.ordinal = ordinal
+        self.periodic = periodic
+        self.geo = geo
+        self.past_only = past_only
+        self.interval = interval
+        self.gradient = gradient
+        self.tol = tol
+        self.validation = validation
+        self.route = route
+        self.scheduler = scheduler
+        self.workers = workers
+        self.memory_limit = memory_limit
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Survey the training rows, and choose the bandwidths that are "auto".
+
+        `y` has one column for each target. Rows are matched by position, not by index.
+        """
+        if y is None:
+            raise InputError("KernelRegressor requires y to be passed, but the target y is None.")
+        X, y = frames.as_table(X, "X"), frames.as_table(y, "y", flat=True)
+        named = frames.own_names(X)
+        columns = named or _numbered("x", X)
+        targets = frames.own_names(y) or (["y"] if y.ndim == 1 else _numbered("y", y))
+        # y and the weights join X in one table, where each needs a name of its own.
+        *target, weight = frames.unused_names([*targets, "sample_weight"], columns)
+        tables: list[tuple[Any, Picks]] = [(y, {name: at for at, name in enumerate(target)})]
+        if sample_weight is not None:
+            tables.append((frames.as_weights(sample_weight), {weight: 0}))
+        options = self._options(X, columns, target, None if sample_weight is None else weight)
+        used = [name for name in options.train_columns if name not in (*target, weight)]
+        tables.insert(0, (X, frames.locate(used, columns)))
+
+        training, options = self._train(tables, options)
+        if skipped := {name: count for name, count in training.skipped.items() if count}:
+            counts = ", ".join(f"{count:,} in {name!r}" for name, count in skipped.items())
+            warnings.warn(f"Skipped rows with a missing or infinite value: {counts}.", stacklevel=2)
+
+        self.options_, self.neighbors_ = options, options.neighbors
+        self.bandwidth_ = training.variables.spell(training.variables.bandwidths(options))
+        self.n_features_in_ = len(columns)
+        vars(self).pop("feature_names_in_", None)
+        if named:
+            self.feature_names_in_ = np.array(named, object)
+        self._training, self._columns = training, columns
+        self._targets, self._flat = tuple(targets), y.ndim == 1
+        self._trained_on_dask = any(is_dask(table) for table, _ in tables)
+        return self
+
+    def predict(self, X: Any) -> Any:
+        """Return the predictions, NaN where there is none. Dask queries give a Dask array."""
+        options = self._fitted_options()
+        if options.interval or options.gradient:
+            options = options.model_copy(update={"interval": None, "gradient": False})
+        names = [column_name("prediction", target, options) for target in options.target]
+        return self._answer(X, options, answers.Predictions(names, self._flat))
+
+    def predict_frame(
+        self, X: Any, interval: float | None = None, gradient: bool | None = None
+    ) -> Any:
+        """Return the result columns, with the index of `X`. Dask queries give a Dask dataframe.
+
+        `interval` and `gradient` default to the estimator's own.
+        """
+        checked = Regression(
+            interval=self.interval if interval is None else interval,
+            gradient=self.gradient if gradient is None else gradient,
+        )
+        update = {"interval": checked.interval, "gradient": checked.gradient}
+        options = self._fitted_options().model_copy(update=update)
+        shown = options.model_copy(update={"target": self._targets})
+        return self._answer(X, options, answers.Columns(shown, self._training.variables))
+
+    def _options(
+        self, X: Any, columns: list[str], target: list[str], weight: str | None
+    ) -> Regression:
+        given = self._given(_REGRESSION_DEFAULTS) | {"target": target, "weight": weight}
+        if "features" not in given:
+            roles = self._given(_ROLE_DEFAULTS)
+            given["features"] = (
+                _default_features(columns, roles, self.bandwidth) if roles else columns
+            )
+        options = Regression(**given)
+        if not frames.is_frame(X):
+            return options
+        # A pandas Categorical holds labels, even if they are numbers.
+        categorical, ordinal = list(options.categorical), dict(options.ordinal)
+        taken = (*categorical, *options.periodic, *options.geo)
+        for name, levels in frames.categories_of(
+            X, frames.locate(options.features, columns)
+        ).items():
+            if name in taken or ordinal.get(name):
+                continue
+            if levels:
+                ordinal[name] = levels
+            elif name not in ordinal:
+                categorical.append(name)
+        return options.model_copy(update={"categorical": tuple(categorical), "ordinal": ordinal})
+
+    def _train(
+        self, tables: list[tuple[Any, Picks]], options: Regression
+    ) -> tuple[Training, Regression]:
+        lazily = any(is_dask(table) for table, _ in tables)
+        widths = options.bandwidth
+        given = (
+            len(widths) >= len(options.features) if isinstance(widths, dict) else widths != "auto"
+        )
+        with self._executor(
+            small=not lazily and given and len(tables[0][0]) < SMALL_ROWS
+        ) as executor:
+            if lazily:
+                from dasknw.engine.lazy import Lazy
+                from dasknw.sources.collections import CollectionSource
+
+                executor = Lazy(executor)
+                training = survey(CollectionSource(tables, executor.lengths), options, executor)
+            else:
+                training = survey(frames.in_memory(tables), options, executor)
+            if (
+                None in training.variables.bandwidths(options).values()
+                or options.neighbors == "auto"
+            ):
+                from dasknw.tuning.search import choose
+
+                options = choose(training, options).options
+        return replace(training, executor=Executor()), options
+
+    def _answer(self, X: Any, options: Regression, form: answers.Form) -> Any:
+        X = frames.as_table(X, "X")
+        table = X, self._locate_queries(X)
+        if is_dask(X):
+            from dasknw.engine.lazy_results import predict_lazily
+
+            return predict_lazily(self._training, options, table, form)
+        queries = frames.in_memory([table])
+        with self._executor(small=self._training.rows * queries.rows < SMALL_PAIRS) as executor:
+            if self._trained_on_dask:
+                from dasknw.engine.lazy import Lazy
+
+                executor = Lazy(executor)
+            [result] = predict(replace(self._training, executor=executor), [options], queries)
+        return form.build(result, getattr(X, "index", None))
+
+    def _locate_queries(self, X: Any) -> Picks:
+        """Match columns by name if both tables have names, and otherwise by position."""
+        names = frames.own_names(X)
+        if not names or not (hasattr(self, "feature_names_in_") or {*self._columns} <= {*names}):
+            names = self._columns
+            if frames.width(X) != len(names):
+                raise InputError(
+                    f"X has {frames.width(X)} features, but KernelRegressor is expecting "
+                    f"{len(names)} features as input."
+                )
+        return frames.locate(self.options_.query_columns, names)
+
+    def _fitted_options(self) -> Regression:
+        if not hasattr(self, "options_"):
+            raise NotFittedError("This KernelRegressor is not fitted yet. Call `fit` first.")
+        return self.options_
+
+    def _executor(self, small: bool) -> Executor:
+        given = self._given(_CLUSTER_DEFAULTS)
+        return open_executor(Cluster(**given) if given else _HERE, small=small)
+
+    def _given(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        """Return these parameters, less those left alone, which need no time spent on checks."""
+        own = vars(self)
+        return {name: own[name] for name, default in defaults.items() if own[name] is not default}
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+
+def _defaults(names: Any) -> dict[str, Any]:
+    parameters = inspect.signature(KernelRegressor).parameters
+    return {name: parameters[name].default for name in names if name in parameters}
+
+
+_REGRESSION_DEFAULTS = _defaults(Regression.model_fields)
+_CLUSTER_DEFAULTS = _defaults(Cluster.model_fields)
+_ROLE_DEFAULTS = _defaults(["by", "past_only", "validation"])
+
+
+def _numbered(prefix: str, table: Any) -> list[str]:
+    return [f"{prefix}{at}" for at in range(frames.width(table))]
+
+
+def _default_features(columns: list[str], roles: dict[str, Any], bandwidth: Any) -> list[str]:
+    """Return the columns that have no other role, or that have a bandwidth all the same."""
+    options = Regression(**roles)
+    others = frames.locate(options.train_columns, columns).values()
+    widths = {str(name).casefold() for name in bandwidth} if isinstance(bandwidth, Mapping) else ()
+    rest = [
+        name for at, name in enumerate(columns) if at not in others or name.casefold() in widths
+    ]
+    return rest or ([options.past_only] if options.past_only else [])

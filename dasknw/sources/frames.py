@@ -1,0 +1,176 @@
+"""Turns the arrays and data frames that users hold into named columns, copying little."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from sklearn.utils import check_array
+
+from dasknw.errors import InputError, suggestion
+from dasknw.model.columns import Column
+from dasknw.sources.memory import MemorySource
+from dasknw.sources.schemas import Spelling
+
+Picks = Mapping[str, int]  # columns to take: the name that each gets, and its position
+
+
+def is_dask(data: Any) -> bool:
+    return hasattr(type(data), "__dask_graph__")
+
+
+def is_frame(data: Any) -> bool:
+    """Whether this is a pandas or Dask DataFrame."""
+    return hasattr(type(data), "iloc") and data.ndim == 2
+
+
+def as_table(data: Any, what: str, flat: bool = False) -> Any:
+    """Return a checked array, frame or Dask collection. If `flat`, one dimension will do too."""
+    if type(data) is np.ndarray and data.dtype.kind == "f" and data.size:
+        table = data  # scikit-learn's checks take longer than a small fit
+    elif is_dask(data) or is_frame(data) or (flat and isinstance(data, pd.Series)):
+        table = data
+    elif hasattr(data, "__arrow_c_stream__") and hasattr(data, "columns"):  # Arrow, Polars
+        table = pa.table(data).to_pandas(types_mapper=pd.ArrowDtype)
+    else:
+        table = _checked(data, what, flat)
+    if table.ndim == 2 or (flat and table.ndim == 1):
+        return table
+    raise InputError(
+        f"{what} has {table.ndim} dimensions, and should have {'1 or ' * flat}2. "
+        "Reshape your data to one row for each sample: array.reshape(-1, 1) for one column."
+    )
+
+
+def as_weights(data: Any) -> Any:
+    weights = as_table(data, "sample_weight", flat=True)
+    if weights.ndim != 1:
+        raise InputError("sample_weight has 2 dimensions. Give one weight for each row.")
+    return weights
+
+
+def _checked(data: Any, what: str, flat: bool) -> np.ndarray:
+    if isinstance(data, np.ma.MaskedArray):
+        data = np.ma.filled(data.astype(float), np.nan)
+    elif isinstance(data, list | tuple) and np.asarray(data).dtype.kind == "U":
+        data = np.asarray(data, object)  # NumPy would turn the numbers beside text into text
+    return check_array(
+        data,
+        dtype=None,
+        ensure_2d=not flat,
+        ensure_all_finite=False,
+        ensure_min_samples=0,
+        input_name=what,
+    )
+
+
+def width(table: Any) -> int:
+    return len(table.columns) if is_frame(table) else table.shape[1]
+
+
+def different_lengths(lengths: Sequence[int]) -> InputError:
+    return InputError(
+        "X, y and sample_weight need one row for each sample, but have inconsistent numbers of "
+        f"samples: {', '.join(f'{length:,}' for length in lengths)}."
+    )
+
+
+def own_names(table: Any) -> list[str] | None:
+    """Return the columns' names, if they are all text."""
+    if not hasattr(type(table), "index"):
+        return None
+    names = list(table.columns) if table.ndim == 2 else [table.name]
+    return names if all(isinstance(name, str) for name in names) else None
+
+
+def unused_names(names: Sequence[str], taken: Sequence[str]) -> list[str]:
+    """Return these names, with underscores after those that are taken in any spelling."""
+    folded, found = {name.casefold() for name in taken}, []
+    for name in names:
+        while name.casefold() in folded:
+            name += "_"
+        folded.add(name.casefold())
+        found.append(name)
+    return found
+
+
+def locate(names: Sequence[str], columns: Sequence[str]) -> Picks:
+    """Find columns by name. As in files, case matters only if two differ by nothing else."""
+    positions = {name: at for at, name in enumerate(columns)}
+    if len(positions) == len(columns) and all(name in positions for name in names):
+        return {name: positions[name] for name in names}
+    key, picks = Spelling([columns]).key, {}
+    for name in names:
+        found = [at for at, column in enumerate(columns) if key(column) == key(name)]
+        if not found:
+            raise InputError(f"Column {name!r} is missing from X. {suggestion(name, columns)}")
+        if len(found) > 1:
+            raise InputError(f"X has several columns named {name!r}. Rename one.")
+        picks[name] = found[0]
+    return picks
+
+
+def in_memory(tables: Sequence[tuple[Any, Picks]]) -> MemorySource:
+    """Return one source of the columns picked from tables that have the same rows."""
+    if len(set(lengths := [len(table) for table, _ in tables])) > 1:
+        raise different_lengths(lengths)
+    columns: dict[str, Column] = {}
+    for table, picks in tables:
+        columns |= take_columns(table, picks)
+    return MemorySource(columns)
+
+
+def take_columns(table: Any, picks: Picks) -> dict[str, Column]:
+    """Return these columns of an array, Series or DataFrame. Plain numbers stay views."""
+    if table.ndim == 1:
+        return {name: _column(table, name) for name in picks}
+    if type(table) is np.ndarray:
+        return {name: _column(table[:, at], name) for name, at in picks.items()}
+    return {name: _column(table.iloc[:, at], name) for name, at in picks.items()}
+
+
+def _column(values: Any, name: str) -> Column:
+    dtype = values.dtype
+    if isinstance(dtype, np.dtype) and dtype.kind in "fiu":
+        plain = dtype.isnative and dtype.itemsize <= 8
+        return np.asarray(values, None if plain else float)
+    if dtype.kind == "c":
+        raise InputError(f"Complex data not supported: column {name!r}. Split it into two.")
+    if isinstance(dtype, pd.CategoricalDtype):
+        codes = values.cat.codes.to_numpy(np.int32)
+        return pa.DictionaryArray.from_arrays(codes, labels(dtype), mask=codes < 0)
+    if isinstance(dtype, pd.SparseDtype):
+        return _column(np.asarray(values), name)
+    if isinstance(dtype, pd.PeriodDtype):
+        values = values.dt.to_timestamp()
+    if dtype == np.dtype(object) and _is_numbers(values):
+        return np.asarray(np.where(pd.isna(values), np.nan, values), float)
+    try:
+        return pa.array(values, from_pandas=True)
+    except pa.ArrowException as error:
+        raise InputError(f"Column {name!r} mixes types: {error}. Give it one.") from None
+
+
+def _is_numbers(values: Any) -> bool:
+    """Whether Python objects should become floats. Those that cannot raise as NumPy does."""
+    kind = pd.api.types.infer_dtype(values, skipna=True)
+    return kind.startswith(("mixed", "float")) and not any(isinstance(v, str) for v in values)
+
+
+def labels(dtype: Any) -> pa.Array:
+    """Return a Categorical's categories. Those that Arrow cannot compare, like bins, are text."""
+    categories = dtype.categories
+    plain = categories.inferred_type not in ("interval", "period", "mixed", "mixed-integer")
+    found = pa.array(categories if plain else categories.map(str))
+    return found.combine_chunks() if isinstance(found, pa.ChunkedArray) else found
+
+
+def categories_of(table: Any, picks: Picks) -> dict[str, tuple[str, ...] | None]:
+    """Return the Categorical columns among these, with the levels of those that are ordered."""
+    dtypes = list(table.dtypes)
+    return {
+        name: tuple(map(str, labels(dtype).to_pylist())) if dtype.ordered else None
+        for name, at in picks.items()
+        if isinstance(dtype := dtypes[at], pd.CategoricalDtype)
+    }

@@ -1,0 +1,178 @@
+"""KernelRegressor on Dask arrays and dataframes."""
+
+import os
+import weakref
+
+import dask
+import dask.array as da
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+from distributed import Client
+from numpy.testing import assert_allclose
+from pandas.testing import assert_frame_equal
+
+from dasknw.estimator import KernelRegressor
+
+rng = np.random.default_rng(0)
+X, Q, W = rng.random((120, 2)), rng.random((30, 2)), rng.random(120)
+Y = np.sin(6 * X[:, 0]) + X[:, 1]
+FRAME = pd.DataFrame({"a": X[:, 0], "b": X[:, 1], "y": Y, "w": W})
+
+
+def expected(weight=None):
+    return KernelRegressor(0.2).fit(X, Y, weight).predict(Q)
+
+
+def assert_close(actual, wanted):
+    assert_allclose(actual, wanted, rtol=0, atol=1e-7, strict=True)
+
+
+def refuse(*args, **kwargs):
+    raise AssertionError("something was computed")
+
+
+def of_unknown_length(array, chunks):
+    return da.from_array(array, chunks)[da.ones(len(array), dtype=bool, chunks=chunks)]
+
+
+def from_frame(frame):
+    return frame[["a", "b"]], frame.y, frame.w
+
+
+TRAINING = {
+    "arrays": lambda: (da.from_array(X, (50, 1)), da.from_array(Y, 50), da.from_array(W, 7)),
+    "y in memory": lambda: (da.from_array(X, 50), Y.tolist(), FRAME.w),
+    "X in memory": lambda: (FRAME[["a", "b"]], da.from_array(Y, 50), W),
+    "unknown lengths": lambda: (of_unknown_length(X, 50), of_unknown_length(Y, 33), W),
+    "frame": lambda: from_frame(dd.from_pandas(FRAME, 3)),
+    "other cuts": lambda: (dd.from_pandas(FRAME[["a", "b"]], 3), dd.from_pandas(FRAME.y, 4), W),
+    "shuffled": lambda: from_frame(dd.from_pandas(FRAME, 3).set_index(dd.from_pandas(FRAME.y, 3))),
+    "empty partition": lambda: from_frame(dd.from_map(lambda n: FRAME[:n], [120, 0], meta=FRAME)),
+}
+
+
+@pytest.mark.parametrize("case", TRAINING)
+def test_training_collections(case):
+    assert_close(KernelRegressor(0.2).fit(*TRAINING[case]()).predict(Q), expected(W))
+
+
+def test_columns_of_one_parquet_table_stay_together(tmp_path):
+    wide = FRAME.assign(**{f"unused{at}": 0.0 for at in range(8)})
+    dd.from_pandas(wide, 4).to_parquet(tmp_path)
+    frame = dd.read_parquet(tmp_path)
+    model = KernelRegressor(0.2).fit(*from_frame(frame))
+    assert_close(model.predict(Q), expected(W))
+    scored = frame.assign(prediction=model.predict_frame(frame[["a", "b"]]).prediction).compute()
+    assert_close(scored.prediction.to_numpy(), model.predict(scored))
+
+
+@pytest.mark.parametrize("train", [X, da.from_array(X, 50)], ids=["numpy", "dask"])
+def test_array_queries_give_a_lazy_array(train):
+    model = KernelRegressor(0.2).fit(train, np.column_stack([Y, -Y]))
+    queries = da.from_array(Q, ((20, 0, 10), 1))
+    with dask.config.set(scheduler=refuse):
+        lazy, frame = model.predict(queries), model.predict_frame(queries)
+    assert lazy.chunks == ((20, 0, 10), (2,))
+    assert_close(lazy.compute(), np.column_stack([expected(), -expected()]))
+    assert_close(lazy[25:, 0].compute(), expected()[25:])
+    assert_frame_equal(frame.compute(), model.predict_frame(Q), atol=1e-7)
+
+
+def test_uneven_query_partitions_each_get_their_own_result():
+    x, q = rng.random((3000, 2)), rng.random((3000, 2))
+    model = KernelRegressor(0.2, route="direct").fit(x, x[:, 0])
+    for sizes in [(1, 2999), (1, 1, 2998), (1, 1, 1, 2997)]:
+        lazy = model.predict(da.from_array(q, (sizes, 2)))
+        assert_close(lazy.compute(), model.predict(q))
+
+
+def test_dataframe_queries_keep_their_index_and_types():
+    days = pd.date_range("2024-01-01", periods=120, tz="UTC")
+    frame = FRAME[["a"]].assign(day=days, shop=list("pq") * 60, size=pd.Categorical([1, 2, 3] * 40))
+    frame.index += 1000
+    settings = {"bandwidth": {"a": 0.3, "day": "20d", "size": 0.5}, "by": "shop"}
+    wanted = KernelRegressor(**settings).fit(frame, Y).predict_frame(frame, interval=0.9)
+    collection = dd.from_pandas(frame, 3)
+    collection = collection.assign(size=collection["size"].cat.as_unknown())
+    model = KernelRegressor(**settings).fit(collection, Y)
+    with dask.config.set(scheduler=refuse):
+        lazy, array = model.predict_frame(collection, interval=0.9), model.predict(collection)
+    assert lazy.divisions == collection.divisions and lazy.dtypes.equals(wanted.dtypes)
+    assert_frame_equal(lazy.compute(), wanted, atol=1e-6)
+    assert_close(array.compute(), wanted.prediction.to_numpy())
+
+
+def test_neighbours_span_partitions():
+    model = KernelRegressor(1, neighbors=3, kernel="uniform").fit(da.from_array(X, 25), Y)
+    nearest = np.argsort(np.linalg.norm(Q[:, None] - X, axis=2))[:, :3]
+    assert_close(model.predict(da.from_array(Q, 16)).compute(), Y[nearest].mean(axis=1))
+
+
+def test_bandwidths_are_chosen_as_in_memory():
+    noisy = Y + 0.3 * W
+    chosen = KernelRegressor().fit(da.from_array(X[:, :1], 60), noisy).bandwidth_
+    assert chosen == pytest.approx(KernelRegressor().fit(X[:, :1], noisy).bandwidth_, rel=1e-3)
+
+
+alive = weakref.WeakValueDictionary()
+most_alive = []
+
+
+def watched(block):
+    block = block.copy()
+    alive[id(block)] = block
+    most_alive.append(len(alive))
+    return block
+
+
+def test_partitions_are_not_all_held_at_once():
+    train = da.from_array(X, (3, 2)).map_blocks(watched, dtype=float)
+    with dask.config.set(scheduler="sync"):
+        found = KernelRegressor(0.2).fit(train, Y).predict(da.from_array(Q, 4)).compute()
+    assert_close(found, expected())
+    assert max(most_alive) <= 3
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ((da.from_array(X, 50), Y[1:]), "120, 119"),
+        ((dd.from_pandas(FRAME, 3), dd.from_pandas(FRAME.y[1:], 3)), "120, 119"),
+        ((da.from_array(Y, 50), Y), "Reshape"),
+        ((da.from_array(X, 50), Y, -W), "negative"),
+        (
+            (dd.from_pandas(FRAME, 3).map_partitions(lambda f: f.assign(a="?"), meta=FRAME), Y),
+            "meta",
+        ),
+    ],
+)
+def test_bad_collections(data, message):
+    with pytest.raises(ValueError, match=message):
+        KernelRegressor(0.2).fit(*data)
+
+
+def only_on_workers(array, chunks):
+    client = os.getpid()
+
+    def check(block):
+        assert os.getpid() != client
+        return block
+
+    return da.from_array(array, chunks).map_blocks(check, meta=array[:0])
+
+
+def test_rows_stay_on_the_cluster_that_the_options_name(cluster):
+    model = KernelRegressor(0.2, scheduler=cluster).fit(only_on_workers(X, 50), Y)
+    assert_close(model.predict(Q), expected())
+
+
+def test_persisted_and_shuffled_collections_on_the_current_client(cluster):
+    with Client(cluster):
+        model = KernelRegressor(0.2).fit(only_on_workers(X, 50).persist(), Y)
+        assert_close(model.predict(only_on_workers(Q, 16).persist()).compute(), expected())
+        model.fit(*from_frame(dd.from_pandas(FRAME, 3).shuffle("a").persist()))
+        queries = dd.from_pandas(pd.DataFrame(Q, columns=["a", "b"]), 2).shuffle("a")
+        found = model.predict_frame(queries).compute().sort_index()
+    assert_close(found.prediction.to_numpy(), expected(W))

@@ -1,5 +1,6 @@
 """The `dasknw` command: results on standard output, all else on standard error."""
 
+import io
 import json
 import logging
 import signal
@@ -24,6 +25,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return 0, or 2 for a bad job or input, or 1 for any other failure."""
     request = parse(COMMANDS, arguments)
     command = COMMANDS[request.command]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that cannot be shown must not fail a run
+        sys.stdout.reconfigure(errors="backslashreplace")
     log, notices = logging.getLogger("dasknw"), _Notices()
     log.addHandler(notices)
     log.setLevel(logging.DEBUG if request.debug else logging.INFO)

@@ -1,0 +1,125 @@
+import json
+import logging
+import subprocess
+import sys
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from services import wait_until
+
+import dasknw
+from dasknw.batch import progress
+from dasknw.cli import main
+from dasknw.cli.commands import COMMANDS
+from dasknw.cli.flags import given_options
+from dasknw.cli.parser import parse
+from dasknw.options import Job
+
+
+@pytest.mark.parametrize(
+    ("flags", "options"),
+    [
+        (["--features", "a, b", "--features=c"], {"features": ["a", "b", "c"]}),
+        (["--target", '"price, net"'], {"target": ["price, net"]}),
+        (["--train", "a,b", "--train", "c/*"], {"train": ["a", "b", "c/*"]}),
+        (["--bandwidth", "0.1"], {"bandwidth": 0.1}),
+        (["--bandwidth", "a=0.1,t=36h"], {"bandwidth": {"a": 0.1, "t": "36h"}}),
+        (["--bandwidth", "a=1", "--bandwidth", "{b = 2}"], {"bandwidth": {"a": 1, "b": 2}}),
+        (["--ordinal", '{size = ["S", "M"]}'], {"ordinal": {"size": ["S", "M"]}}),
+        (["--ordinal", "a,b"], {"ordinal": ["a", "b"]}),
+        (["--filters", '[["d", ">=", "{date-9d}"]]'], {"filters": [["d", ">=", "{date-9d}"]]}),
+        (["--storage-options", "anon=true,k=a=="], {"storage_options": {"anon": True, "k": "a=="}}),
+        (["--storage-options", '{"a": {"b": 1}}'], {"storage_options": {"a": {"b": 1}}}),
+        (["--past-only", "t", "--gradient"], {"past_only": "t", "gradient": True}),
+        (["--degree", "1", "--neighbors", "7"], {"degree": 1, "neighbors": 7}),
+        (["--no-gradient", "--cache", ""], {"gradient": False, "cache": None}),
+    ],
+)
+def test_flags_mean_what_keywords_do(flags, options):
+    assert Job(**given_options(parse(COMMANDS, ["score", *flags]))) == Job(**options)
+
+
+@pytest.fixture
+def job(tmp_path):
+    pq.write_table(pa.table({"x": [0, 1, 2], "y": [0, 10, None]}), tmp_path / "train.parquet")
+    pq.write_table(pa.table({"x": [0]}), tmp_path / "query.parquet")
+    (tmp_path / "job.toml").write_text(
+        'train = "train.parquet"\nquery = "query.parquet"\noutput = "out"\n'
+        'target = "y"\nfeatures = ["x"]\nbandwidth = 9'
+    )
+    return str(tmp_path / "job.toml")
+
+
+def test_flags_override_the_file_and_json_is_alone_on_standard_output(job, capsys):
+    assert main(["score", job, "--bandwidth", "1", "--json"]) == 0
+    record = json.loads(capsys.readouterr().out)
+    assert dasknw.read(record["options"]["output"])["prediction"][0] == pytest.approx(3.775407)
+
+
+@pytest.mark.parametrize(("command", "text"), [("score", "skipped    y: 1"), ("plan", "tasks")])
+def test_summaries(job, capsys, command, text):
+    assert main([command, job]) == 0
+    assert text in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("flags", "text"),
+    [
+        (["--bandwidth", "-1"], "bandwidth = '-1' is not valid"),
+        (["--train", "nowhere"], "nowhere does not exist"),
+        (["--filters", "x>1"], "Cannot read --filters x>1"),
+        (["--storage-options", "hunter2"], "Cannot read --storage-options. Give name=value"),
+    ],
+)
+def test_a_bad_job_is_a_few_lines_and_status_2(job, capsys, flags, text):
+    assert main(["score", job, *flags]) == 2
+    out, err = capsys.readouterr()
+    assert (out, text in err, "Traceback" in err) == ("", True, False)
+    assert main(["score", job, *flags, "--debug"]) == 2
+    assert "Traceback" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "text"),
+    [
+        (["--version"], 0, dasknw.__version__),
+        (["--help"], 0, 'features = ["x", "y"]'),
+        (["score", "--help"], 0, "--memory-limit"),
+        ([], 2, "A first job"),
+        (["score", "--bandwith", "1"], 2, "Did you mean '--bandwidth'?"),
+        (["score", "--train", "a", "b", "c"], 2, "put a glob in quotes"),
+    ],
+)
+def test_help_and_usage(capsys, arguments, status, text):
+    with pytest.raises(SystemExit) as exit:
+        main(arguments)
+    assert exit.value.code == status
+    assert text in "".join(capsys.readouterr())
+
+
+def test_a_small_job_imports_no_cluster_library(job):
+    code = "import sys, dasknw.cli; dasknw.cli.main(); print(*sys.modules)"
+    command = [sys.executable, "-c", code, "score", job]
+    modules = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+    assert "Scored" in modules
+    assert not {"distributed", "sklearn", "matplotlib", "rich"}.intersection(modules)
+
+
+def test_progress_is_plain_lines_off_a_terminal(monkeypatch, caplog):
+    monkeypatch.setattr(progress, "LINE_SECONDS", 0.01)
+    with caplog.at_level(logging.INFO, "dasknw"), progress.show_progress() as report:
+        report("Scoring", 3, 8)
+        wait_until(lambda: "Scoring: 3 of 8 tasks" in caplog.text)
+
+
+def test_progress_is_bars_on_a_terminal(monkeypatch, tmp_path):
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    monkeypatch.setenv("TERM", "xterm")
+    with (tmp_path / "terminal").open("w", encoding="utf-8") as terminal:
+        terminal.isatty = lambda: True
+        monkeypatch.setattr(sys, "stderr", terminal)
+        with progress.show_progress() as report:
+            report("Scoring", 3, 8)
+            wait_until(lambda: b"3/8" in (tmp_path / "terminal").read_bytes())
+        monkeypatch.undo()

@@ -1,0 +1,94 @@
+import datetime as dt
+import os
+import time
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import dasknw
+from dasknw.batch.dates import on_date
+from dasknw.errors import DasknwError, InputError
+from dasknw.options import Job
+
+
+@pytest.mark.parametrize(
+    ("text", "expanded"),
+    [
+        ("day={date}/{date+1d}", "day=2024-03-01/2024-03-02"),
+        ("{date-1d}", "2024-02-29"),
+        ("{date - 2w}", "2024-02-16"),
+        ("{date-1d:%Y/%m/%d}", "2024/02/29"),
+        ("{dates}/{other}", "{dates}/{other}"),
+    ],
+)
+def test_placeholders(text, expanded):
+    job = on_date(Job(date="2024-03-01", train=text, output=text, filters=[["a", "in", [text]]]))
+    assert job.train[0] == job.output == job.filters[0][2][0] == expanded
+
+
+@pytest.mark.parametrize("text", ["{date-90}", "{Date}", "{date-3m}", "{date:YYYY}"])
+def test_a_misspelt_placeholder_is_refused(text):
+    with pytest.raises(InputError, match="is not a placeholder"):
+        on_date(Job(output=text))
+
+
+def test_today_is_in_the_jobs_zone():
+    west, east = (on_date(Job(timezone=zone)).date for zone in ("Etc/GMT+12", "Etc/GMT-14"))
+    assert east - west >= dt.timedelta(days=1)
+
+
+@pytest.fixture
+def nightly(tmp_path, monkeypatch):
+    """Each day has one row, whose target is the day of the month."""
+    monkeypatch.chdir(tmp_path)
+    for day in (1, 2, 3, 4, 5, 7):
+        os.makedirs(folder := f"lake/day=2024-03-{day:02}")
+        pq.write_table(pa.table({"x": [0.0], "y": [day]}), f"{folder}/a.parquet")
+    return {
+        "train": "lake",
+        "filters": [["day", ">=", "{date-2d}"], ["day", "<", "{date}"]],
+        "query": "lake/day={date}",
+        "output": "out/{date}",
+        "target": "y",
+        "features": "x",
+        "bandwidth": 1,
+    }
+
+
+def prediction(day):
+    return dasknw.read(f"out/2024-03-{day:02}")["prediction"].item()
+
+
+def test_a_backfill_rolls_the_window_and_skips_what_is_done(nightly):
+    record = dasknw.score(**nightly, date="2024-03-04")
+    assert record["train_files_read"] == 2
+    outcome = dasknw.backfill(**nightly, since="2024-03-03", until="2024-03-05")
+    assert outcome == {"scored": ["2024-03-03", "2024-03-05"], "skipped": ["2024-03-04"]}
+    assert [prediction(day) for day in (3, 4, 5)] == pytest.approx([1.5, 2.5, 3.5])
+    assert dasknw.read("out/2024-03-04").attrs["run"] == record
+
+    changed = dasknw.backfill(**nightly, kernel="uniform", since="2024-03-05", date="2024-03-05")
+    assert changed == {"scored": ["2024-03-05"], "skipped": []}
+
+
+def test_a_date_without_data_does_not_stop_the_rest(nightly):
+    with pytest.raises(InputError, match="1 of 3 dates failed: 2024-03-06"):
+        dasknw.backfill(**nightly, since="2024-03-05", until="2024-03-07")
+    assert prediction(7) == 5
+
+
+def test_a_backfill_needs_an_output_for_each_date(nightly):
+    with pytest.raises(InputError, match="share one output"):
+        dasknw.backfill(**nightly | {"output": "out"}, since="2024-03-03", until="2024-03-04")
+
+
+def test_stale_data_fails_the_run(nightly):
+    job = nightly | {"train": "lake/day=2024-03-01/a.parquet", "filters": [], "max_age": "36h"}
+    job["query"] = job["train"]
+    os.utime(job["train"], (time.time() - 35 * 3600,) * 2)
+    dasknw.score(**job)
+    os.utime(job["train"], (time.time() - 37 * 3600,) * 2)
+    with pytest.raises(DasknwError, match="max_age is '36h'"):
+        dasknw.score(**job)
+    dasknw.score(**job, date=dt.date.today() - dt.timedelta(days=2))  # it was fresh then

@@ -75,7 +75,8 @@ class DaskCluster(Processes):
 
     def __init__(self, folder, env=None, protocol="tcp"):
         super().__init__(folder)
-        self.env = {"PYTHONPATH": str(Path(__file__).parent), **(env or {})}
+        importable = filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
+        self.env = {"PYTHONPATH": os.pathsep.join(importable), **(env or {})}
         file = self.folder / "scheduler.json"
         self.scheduler = self._dask(
             "scheduler", "--port", 0, "--protocol", protocol, "--scheduler-file", file

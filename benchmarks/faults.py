@@ -1,0 +1,114 @@
+"""Kill a worker, the client or the scheduler at random moments, and check every result."""
+
+import random
+import subprocess
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+
+import commands
+import harness
+import numpy as np
+import pandas as pd
+from commands import FOLDER, MAP, OUTPUT, QUERIES
+from harness import Row, Size, verdict
+from services import DaskCluster
+
+import dasknw
+
+KILLS = 18  # of each victim; every third is aimed at the publishing step
+STAGED_RESULT = f".{OUTPUT.name}.dasknw/*/result"
+
+
+class Trial:
+    """Two jobs take turns at one output and one cache, so an old result differs from a new one."""
+
+    def __init__(self, size: Size) -> None:
+        self.jobs, self.expected = [], []
+        for turn in (0, 1):
+            options = MAP | {
+                "train": commands.parts(12, size(200_000), first=8 * turn),
+                "query": commands.parts(4 - turn, size(50_000), first=QUERIES + 4 * turn),
+                "output": str(OUTPUT),
+            }
+            dasknw.score(**options)
+            assert float(commands.spot_error(options["train"], **MAP)) <= 1e-8
+            self.expected.append(pd.read_parquet(OUTPUT))
+            options["cache"] = str(FOLDER / "cache")
+            self.jobs.append(job := FOLDER / f"job-{turn}.toml")
+            job.write_text("".join(f"{k} = {commands.toml(v)}\n" for k, v in options.items()))
+        self.turn = 1
+
+    def start(self, cluster: DaskCluster) -> subprocess.Popen:
+        job = self.jobs[self.turn]
+        return cluster.start(
+            sys.executable, "-m", "dasknw", "score", job, "--scheduler", cluster.address
+        )
+
+    def standing(self) -> str:
+        """Say which result a plain reader finds."""
+        found = pd.read_parquet(OUTPUT)
+        for name, turn in (("new", self.turn), ("old", 1 - self.turn)):
+            expected = self.expected[turn]
+            same_rows = found.iloc[:, :2].equals(expected.iloc[:, :2])
+            if same_rows and np.allclose(found.prediction, expected.prediction, 0, 1e-8):
+                return name if len(dasknw.read(OUTPUT)) == len(found) else "wrong"
+        return "wrong"
+
+
+def wait_for_publishing(client: subprocess.Popen, earlier: set) -> None:
+    while client.poll() is None and not set(FOLDER.glob(STAGED_RESULT)) - earlier:
+        time.sleep(0.0002)
+
+
+def kills(victim: str, size: Size) -> Iterator[Row]:
+    trial, chance, counts = Trial(size), random.Random(victim), Counter[str]()
+    wanted, longest = max(1, round(KILLS * size(10**6) / 10**6)), 0.0
+    checked = False
+    while not checked:
+        with DaskCluster(FOLDER / f"cluster-{time.monotonic_ns()}") as cluster:
+            workers = cluster.add_workers(2)
+            while True:
+                started = time.monotonic()
+                rerun = trial.start(cluster)
+                counts["bad"] += rerun.wait() != 0 or trial.standing() != "new"
+                seconds = time.monotonic() - started
+                if checked := counts["kills"] == wanted:
+                    break
+
+                trial.turn = 1 - trial.turn
+                earlier, client = set(FOLDER.glob(STAGED_RESULT)), trial.start(cluster)
+                if publishing := counts["kills"] % 3 == 2:
+                    wait_for_publishing(client, earlier)
+                time.sleep(chance.uniform(0, 0.01 if publishing else seconds))
+                if client.poll() is not None:
+                    continue  # too late to count
+                target = {"worker": workers[0], "client": client, "scheduler": cluster.scheduler}
+                cluster.kill(target[victim])
+                killed = time.monotonic()
+                status, standing = client.wait(120), trial.standing()
+                longest = max(longest, time.monotonic() - killed)
+                counts.update({"kills": 1, "publishing": publishing, standing: 1})
+                counts["bad"] += standing == "wrong" or (status == 0 and standing != "new")
+                counts["bad"] += victim == "worker" and status != 0
+                if victim == "worker":
+                    workers = [workers[1], *cluster.add_workers()]
+                elif victim == "scheduler":
+                    break
+    yield {
+        "Killed": victim,
+        "Kills": str(counts["kills"]),
+        "Aimed at publishing": str(counts["publishing"]),
+        "New result stood": str(counts["new"]),
+        "Old result stood": str(counts["old"]),
+        "Longest wait for the command": harness.duration(longest),
+        "Wrong, partial or lost; reruns too": str(counts["bad"]),
+        "Goal": verdict("none", not counts["bad"]),
+    }
+
+
+if __name__ == "__main__":
+    victims = "worker", "client", "scheduler"
+    harness.main({victim: partial(kills, victim) for victim in victims}, __doc__)

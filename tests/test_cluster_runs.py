@@ -1,0 +1,89 @@
+"""Whole jobs on real scheduler and worker processes."""
+
+import json
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+from services import DaskCluster, Processes, free_port
+from support import assert_promise_kept, write_parts
+
+import dasknw
+from dasknw.batch.jobs import load_job
+from dasknw.batch.score import run
+from dasknw.errors import DasknwError, InputError
+
+MODEL = {"target": "y", "features": ["x"], "bandwidth": 0.1}
+RANDOM = np.random.default_rng(0)
+TRAIN = pd.DataFrame({"x": RANDOM.uniform(size=20_000), "y": RANDOM.normal(size=20_000)})
+QUERY = pd.DataFrame({"x": RANDOM.uniform(size=40)})
+
+
+@pytest.fixture
+def job(tmp_path):
+    return MODEL | {
+        "train": write_parts(TRAIN, tmp_path / "train", 8),
+        "query": write_parts(QUERY, tmp_path / "query", 2),
+        "output": str(tmp_path / "out"),
+    }
+
+
+def checked_result(job):
+    result = pd.read_parquet(job["output"])
+    assert result.x.equals(QUERY.x)
+    assert_promise_kept(result.drop(columns="x"), TRAIN, QUERY, **MODEL)
+    return result
+
+
+@pytest.mark.parametrize("route", ["pruned", "cells"])
+def test_workers_agree_with_this_machine_and_repeat_their_bits(job, cluster, route):
+    for where in ({}, {"scheduler": cluster}):
+        record = dasknw.score(**job, **where, route=route)
+        first = checked_result(job)
+        dasknw.score(**job, **where, route=route)
+        assert pd.read_parquet(job["output"]).equals(first)
+    assert len(record["peak_memory"]) == 3
+
+
+def test_bad_data_found_on_a_worker_names_its_file(job, cluster):
+    pd.DataFrame({"x": [0.5], "y": [1.0], "w": [-1.0]}).to_parquet(bad := f"{job['train']}.parquet")
+    with pytest.raises(InputError, match=r"train\.parquet"):
+        dasknw.score(**job | {"train": bad}, weight="w", scheduler=cluster)
+
+
+def test_a_lost_worker_changes_nothing_and_a_lost_scheduler_leaves_the_result(job, tmp_path):
+    def killing(victim):
+        """Run the job, and kill this process when the first task of the second stage is sent."""
+        stages = set()
+
+        def progress(stage, done, total):
+            stages.add(stage)
+            if len(stages) == 2:
+                cluster.kill(victim)
+
+        return run(load_job(**job, route="pruned", scheduler=cluster.address), progress)
+
+    with DaskCluster(tmp_path / "cluster") as cluster:
+        first, _ = cluster.add_workers(2)
+        record = killing(first)
+        assert first.returncode is not None
+        checked_result(job)
+
+        with pytest.raises(DasknwError, match="Lost the scheduler"):
+            killing(cluster.scheduler)
+    checked_result(job)
+    assert json.loads((tmp_path / "out/_run.json").read_text())["run"] == record["run"]
+
+
+def test_the_command_reports_an_unreachable_scheduler_in_a_few_lines(job, tmp_path):
+    flags = [f"--{name}={job[name]}" for name in ("train", "query", "output", "target")]
+    flags += ["--features=x", "--bandwidth=1", f"--scheduler=tcp://127.0.0.1:{free_port()}"]
+    with Processes(tmp_path / "logs") as processes:
+        settings = {"DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "0.2s"}
+        command = processes.start(sys.executable, "-m", "dasknw", "score", *flags, env=settings)
+        assert command.wait() == 1
+    first, remedy = command.log.read_text().splitlines()
+    assert first.startswith("error: Cannot reach the scheduler at tcp://127.0.0.1:")
+    assert "Check the address" in remedy
+    assert not (tmp_path / "out").exists()

@@ -1,0 +1,170 @@
+"""Runs with a cache: they reuse what they can, and never give a stale result."""
+
+import datetime as dt
+import shutil
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+from support import assert_promise_kept
+
+import dasknw
+
+MODEL = {"target": "y", "features": ["x"], "bandwidth": 0.1}
+
+
+class Lake:
+    """A partition for each day of June. Every run is held to the formula on the files of now."""
+
+    def __init__(self, folder, route):
+        self.folder, self.route, self.random = folder, route, np.random.default_rng(0)
+        self.cache = folder / "cache"
+        for day in range(1, 7):
+            self.deliver(day)
+        self.ask()
+
+    def rows(self, count, labels):
+        x = self.random.uniform(size=count)
+        return pd.DataFrame({"x": x, "shop": self.random.choice(list(labels), count)})
+
+    def deliver(self, day, name="part", labels="bd", level=0):
+        rows = self.rows(400, labels)
+        rows["y"] = level + np.sin(6 * rows.x) + self.random.normal(size=len(rows))
+        rows["w"] = self.random.uniform(size=len(rows))
+        self.partition(day).mkdir(parents=True, exist_ok=True)
+        rows.to_parquet(self.partition(day) / f"{name}.parquet", compression=None)
+
+    def partition(self, day):
+        return self.folder / f"train/day=2024-06-{day:02}"
+
+    def ask(self, labels="bd"):
+        self.rows(20, labels).to_parquet(self.folder / "query.parquet")
+
+    def options(self, **options):
+        places = {"train": "train", "query": "query.parquet", "output": "out", "cache": "cache"}
+        paths = {name: str(self.folder / place) for name, place in places.items()}
+        return paths | {"route": self.route} | MODEL | options
+
+    def score(self, keep=lambda train: train, run={}, **model):  # noqa: B006
+        """Return how many training files the run read."""
+        record = dasknw.score(**self.options(**model, **run))
+        train = keep(pd.read_parquet(self.folder / "train").astype({"day": str}))
+        query = pd.read_parquet(self.folder / "query.parquet")
+        result = pd.read_parquet(self.folder / "out").drop(columns=query.columns)
+        assert_promise_kept(result, train, query, **MODEL | model)
+        assert record["train_rows"] == len(train)
+        return record["train_files_read"]
+
+    def entries(self):
+        return [path for path in self.cache.rglob("*") if path.is_file() and path.stat().st_size]
+
+
+@pytest.fixture(params=["cells", "pruned"])
+def lake(request, tmp_path):
+    return Lake(tmp_path, request.param)
+
+
+def test_only_new_files_are_read(lake):
+    assert lake.score() == 6
+    assert lake.score() == 0
+    lake.deliver(7)
+    assert lake.score() == 1
+    lake.deliver(8)
+    lake.ask()
+    assert lake.score() == (1 if lake.route == "cells" else 8)
+
+
+def test_the_plan_says_what_is_reused(lake):
+    assert (
+        dasknw.plan(**lake.options())["reuse"] != dasknw.plan(**lake.options(cache=None))["reuse"]
+    )
+
+
+def test_changed_late_and_deleted_files_count(lake):
+    lake.score()
+    lake.deliver(2, level=5)  # the same name, and the same size
+    assert lake.score() == 1
+    lake.deliver(1, "late", level=-1e3)
+    assert lake.score() == 1
+    shutil.rmtree(lake.partition(1))
+    assert lake.score() == 0
+
+
+def test_changed_options_are_never_stale(lake):
+    lake.score()
+    for change in [{"bandwidth": 0.2}, {"weight": "w"}, {"target": "w"}, {"degree": 1}]:
+        lake.score(**change)
+    assert lake.score() == 0
+    lake.score(lambda train: train[train.w < 0.5], {"filters": [["w", "<", 0.5]]})
+
+
+@pytest.mark.parametrize(
+    "model", [{"by": ["shop"]}, {"features": ["x", "shop"], "bandwidth": {"x": 0.1, "shop": 0.3}}]
+)
+def test_labels_may_come_and_go(lake, model):
+    lake.ask("abcd")
+    lake.score(**model)
+    lake.deliver(7, labels="ac", level=3)
+    lake.score(**model)
+    for day in range(1, 7):
+        shutil.rmtree(lake.partition(day))
+    lake.score(**model)
+
+
+def test_a_rolling_window_reads_a_day_and_keeps_its_size(lake):
+    window = [["day", ">", "{date-4d}"], ["day", "<=", "{date}"]]
+    read, sizes = [], []
+    for day in range(6, 13):
+        if day > 6:
+            lake.deliver(day, level=day)
+        days = [f"2024-06-{day - back:02}" for back in range(4)]
+        run = {"filters": window, "date": dt.date(2024, 6, day)}
+        read.append(lake.score(lambda train, days=days: train[train.day.isin(days)], run))
+        sizes.append(sum(entry.stat().st_size for entry in lake.entries()))
+    assert read == [4, 1, 1, 1, 1, 1, 1]
+    assert max(sizes) < 1.3 * sizes[0]
+
+
+def test_new_queries_do_not_pile_up(lake):
+    counts = []
+    for _ in range(3):
+        lake.ask()
+        lake.score()
+        counts.append(len(lake.entries()))
+    assert counts == counts[:1] * 3
+
+
+def test_damaged_entries_are_made_again(lake):
+    lake.score()
+    for entry in lake.entries():
+        data = bytearray(entry.read_bytes())
+        data[len(data) // 2] ^= 1
+        entry.write_bytes(data)
+    assert lake.score() == 6
+    assert lake.score() == 0
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(lake):
+    lake.cache.write_text("not a folder")
+    assert lake.score() == 6
+    assert lake.cache.read_text() == "not a folder"
+
+
+def test_a_killed_run_resumes(lake):
+    code = f"""
+import os, signal, dasknw.batch.parts
+dasknw.batch.parts.PartWriter.__call__ = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+dasknw.score(**{lake.options()})
+"""
+    assert subprocess.run([sys.executable, "-c", code]).returncode == -signal.SIGKILL
+    assert not (lake.folder / "out").exists()
+    assert lake.score() == 0
+
+
+def test_workers_share_the_cache(lake, cluster):
+    assert lake.score(run={"scheduler": cluster}) == 6
+    lake.deliver(7)
+    assert lake.score() == 1

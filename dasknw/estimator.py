@@ -122,15 +122,19 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             warnings.warn(f"Skipped rows with a missing or infinite value: {counts}.", stacklevel=2)
 
         self.options_, self.neighbors_ = options, options.neighbors
-        self.bandwidth_ = training.variables.spell(training.variables.bandwidths(options))
         self.n_features_in_ = len(columns)
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if named:
             self.feature_names_in_ = np.array(named, object)
         self._training, self._columns = training, columns
         self._targets, self._flat = tuple(targets), y.ndim == 1
         self._trained_on_dask = any(is_dask(table) for table, _ in tables)
         return self
+
+    @property
+    def bandwidth_(self) -> dict[str, float | str]:
+        options, variables = self._fitted_options(), self._training.variables
+        return variables.spell(variables.bandwidths(options))
 
     def predict(self, X: Any) -> Any:
         """Return the predictions, NaN where there is none. Dask queries give a Dask array."""
@@ -159,7 +163,8 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     def _options(
         self, X: Any, columns: list[str], target: list[str], weight: str | None
     ) -> Regression:
-        given = self._given(_REGRESSION_DEFAULTS) | {"target": target, "weight": weight}
+        given = self._given(_REGRESSION_DEFAULTS)
+        given.update(target=target, weight=weight)
         if "features" not in given:
             roles = self._given(_ROLE_DEFAULTS)
             given["features"] = (
@@ -171,11 +176,15 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         # A pandas Categorical holds labels, even if they are numbers.
         categorical, ordinal = list(options.categorical), dict(options.ordinal)
         taken = (*categorical, *options.periodic, *options.geo)
-        for name, levels in frames.categories_of(
-            X, frames.locate(options.features, columns)
-        ).items():
+        picks = frames.locate(options.features, columns)
+        for name, levels in frames.categories_of(X, picks).items():
             if name in taken or ordinal.get(name):
                 continue
+            if levels and is_dask(X) and not X[X.columns[picks[name]]].cat.known:
+                raise InputError(
+                    f"Dask does not know the order of the categories in {name!r}. "
+                    "Give its levels in `ordinal`, or set them with `astype`."
+                )
             if levels:
                 ordinal[name] = levels
             elif name not in ordinal:

@@ -141,6 +141,7 @@ def test_partitions_are_not_all_held_at_once():
         ((da.from_array(X, 50), Y[1:]), "120, 119"),
         ((dd.from_pandas(FRAME, 3), dd.from_pandas(FRAME.y[1:], 3)), "120, 119"),
         ((da.from_array(Y, 50), Y), "Reshape"),
+        ((dd.from_pandas(FRAME, 3).astype(pd.CategoricalDtype(ordered=True)), Y), "`ordinal`"),
         ((da.from_array(X, 50), Y, -W), "negative"),
         (
             (dd.from_pandas(FRAME, 3).map_partitions(lambda f: f.assign(a="?"), meta=FRAME), Y),

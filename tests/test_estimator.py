@@ -135,6 +135,7 @@ def test_labels_are_compared_not_codes():
     model = KernelRegressor({"x": 0}).fit(train, [1, 2])
     for labels in (pd.Categorical(["b", "a"], ["b", "a"]), ["b", "a"]):
         assert model.predict(pd.DataFrame({"x": labels})).tolist() == [2, 1]
+    assert model.predict_frame(pd.DataFrame({"x": [np.nan]})).status[0] == "missing_feature"
 
 
 def test_mixed_rows_in_lists():
@@ -169,6 +170,7 @@ def test_incomplete_rows_are_skipped_with_a_warning(y):
         ({}, (X[:, 0], Y), "Reshape"),
         ({}, (X, Y[1:]), "200, 199"),
         ({}, (X, Y, -np.ones(200)), "negative"),
+        ({}, (X, Y, 2.0), "one weight for each row"),
         ({}, (X, Y * np.nan), "No training row"),
         ({}, (X, Y.astype(str)), "'y' holds text"),
         ({}, (FRAME[["a", "a"]], Y), "'a' is repeated"),

@@ -17,12 +17,12 @@ Picks = Mapping[str, int]  # columns to take: the name that each gets, and its p
 
 
 def is_dask(data: Any) -> bool:
-    return hasattr(type(data), "__dask_graph__")
+    return type(data) is not np.ndarray and hasattr(type(data), "__dask_graph__")
 
 
 def is_frame(data: Any) -> bool:
     """Whether this is a pandas or Dask DataFrame."""
-    return hasattr(type(data), "iloc") and data.ndim == 2
+    return type(data) is not np.ndarray and hasattr(type(data), "iloc") and data.ndim == 2
 
 
 def as_table(data: Any, what: str, flat: bool = False) -> Any:
@@ -44,9 +44,8 @@ def as_table(data: Any, what: str, flat: bool = False) -> Any:
 
 
 def as_weights(data: Any) -> Any:
-    weights = as_table(data, "sample_weight", flat=True)
-    if weights.ndim != 1:
-        raise InputError("sample_weight has 2 dimensions. Give one weight for each row.")
+    if np.isscalar(data) or (weights := as_table(data, "sample_weight", flat=True)).ndim != 1:
+        raise InputError("sample_weight must have one dimension. Give one weight for each row.")
     return weights
 
 
@@ -127,7 +126,13 @@ def take_columns(table: Any, picks: Picks) -> dict[str, Column]:
         return {name: _column(table, name) for name in picks}
     if type(table) is np.ndarray:
         return {name: _column(table[:, at], name) for name, at in picks.items()}
-    return {name: _column(table.iloc[:, at], name) for name, at in picks.items()}
+    return {name: _untyped_if_blank(_column(table.iloc[:, at], name)) for name, at in picks.items()}
+
+
+def _untyped_if_blank(column: Column) -> Column:
+    """pandas calls a column of gaps float, though it may stand for labels or times."""
+    blank = isinstance(column, np.ndarray) and np.isnan(column[:1]).any() and np.isnan(column).all()
+    return pa.nulls(len(column)) if blank else column
 
 
 def _column(values: Any, name: str) -> Column:

@@ -1,0 +1,39 @@
+"""Chooses a job's bandwidths, and scores no query."""
+
+import time
+from typing import Any
+
+from dasknw.batch.dates import on_date
+from dasknw.batch.inputs import Inputs
+from dasknw.batch.jobs import JobFile, load_job
+from dasknw.batch.progress import show_progress
+from dasknw.batch.record import describe_options, plain
+from dasknw.tuning.search import choose
+
+
+def tune(job: JobFile = None, **options: Any) -> dict[str, Any]:
+    """Choose the bandwidths that are "auto", and return them with their score and its curve.
+
+    It takes what `score` takes, and needs no `query` or `output`. If every bandwidth is given,
+    it returns their score.
+    """
+    started, dated = time.perf_counter(), on_date(load_job(job, **options))
+    # Tonight's queries need not exist yet, and have no say.
+    inputs = Inputs(dated.model_copy(update={"query": ()}))
+    with show_progress() as progress, inputs.surveyed(progress) as training:
+        choice = choose(training, dated.regression)
+    return plain(
+        {
+            "bandwidth": choice.bandwidth,
+            "neighbors": choice.neighbors,
+            "score": choice.score,
+            "validation": choice.validation,
+            "held_out": choice.held_out,
+            "curve": choice.curve,
+            "notices": choice.notices,
+            "train_rows": training.rows,
+            "skipped_rows": training.skipped,
+            "options": describe_options(dated),
+            "seconds": round(time.perf_counter() - started, 3),
+        }
+    )

@@ -1,0 +1,1 @@
+"""Chooses bandwidths by how well they predict rows that are held out."""

@@ -1,0 +1,124 @@
+"""Searches for the least loss without derivatives, which compact kernels and neighbours lack."""
+
+import math
+
+import numpy as np
+
+from dasknw.tuning.judge import Judge
+from dasknw.tuning.space import OCTAVE, Point
+
+MOST_AXES = 64  # more than these move only together
+_SWEEP = (-10, -7, -5, -3, -2, -1, 1, 2, 3.5)  # octaves
+_LADDER = (-6, -4, -3, -2, 2)
+_SETTLED = 1e-5  # a smaller gain in loss ends a descent
+_RIVAL_BASIN = 0.05  # how much higher a local minimum of the scan may be, and still be tried
+
+
+def explore(judge: Judge) -> Point:
+    """Scan the window's size from end to end, and descend from the best few local minima."""
+    first, *others = _basins(judge)
+    if len(first) > MOST_AXES:
+        return first
+    best = judge.best(
+        _descend(judge, _sweep(judge, first)), [_descend(judge, start) for start in others]
+    )
+    # Each axis may have a better basin of its own, now that the others are in place.
+    for _ in range(3):
+        if (swept := _sweep(judge, best)) == best:
+            break
+        best = _descend(judge, swept)
+    return best
+
+
+def refine(judge: Judge, guess: Point, wide: bool) -> Point:
+    """Improve a guess from fewer rows in a few passes. `wide` also looks far from it."""
+    space = judge.space
+    rivals = _probes(judge, guess, OCTAVE // 2)
+    asleep = [index for index, axis in enumerate(space.axes) if axis.ignores(guess[index])]
+    if len(guess) <= MOST_AXES:  # more rows may show an effect that fewer could not
+        rivals += [space.moved(guess, index, space.start[index]) for index in asleep]
+    if wide:
+        centres = [guess] if len(asleep) < len(guess) else [space.start]
+        rivals += [space.start, *(space.widened(c, OCTAVE * o) for c in centres for o in _LADDER)]
+    best = judge.best(guess, rivals)
+    if best == guess and not wide:
+        return best
+    return _descend(judge, best, finest=OCTAVE // 8)
+
+
+def _basins(judge: Judge) -> list[Point]:
+    space = judge.space
+    alone = len(space.axes) == 1
+    small = judge.holdout.train_rows <= 2000
+    spacing = OCTAVE // ((1 + alone) * (1 + small) * (1 + alone * small))
+    # In several dimensions a window is empty long before it is as narrow as one axis's gaps.
+    depth = 40 if alone else math.log2(space.rows) / (1 if space.base.neighbors else 2) + 1
+    steps = range(-round(depth) * OCTAVE, (40 if alone else 4) * OCTAVE, spacing)
+    line = list(dict.fromkeys(space.widened(space.start, step) for step in steps))
+    best = judge.best(space.start, line)
+    losses = [math.inf, *judge.losses(line), math.inf]
+    limit = judge.scores[best].loss + _RIVAL_BASIN
+    minima = sorted(
+        (loss, point)
+        for point, before, loss, after in zip(line, losses, losses[1:], losses[2:], strict=False)
+        if loss < min(before - _SETTLED, after - _SETTLED, limit) and point != best
+    )
+    return [best, *(point for _, point in minima[:2])]
+
+
+def _sweep(judge: Judge, point: Point) -> Point:
+    """Try each axis in turn, from end to end."""
+    for index, axis in enumerate(judge.space.axes):
+        if judge.spent:
+            break
+        centre = axis.start if point[index] in (axis.low, axis.high) else point[index]
+        places = [axis.high, centre, *(centre + OCTAVE * o for o in _SWEEP), axis.low]
+        point = judge.best(point, (judge.space.moved(point, index, at) for at in places))
+    return point
+
+
+def _probes(judge: Judge, point: Point, step: int) -> list[Point]:
+    space = judge.space
+    if not judge.caution:
+        return [
+            space.moved(point, i, point[i] + s) for i in _awake(judge, point) for s in (-step, step)
+        ]
+    # Passes are dear here, so each one looks further.
+    steps = (-step, step, -2 * step, 2 * step)
+    along = [space.moved(point, i, point[i] + s) for i in _awake(judge, point) for s in steps]
+    return [space.widened(point, s) for s in steps] + along
+
+
+def _awake(judge: Judge, point: Point) -> list[int]:
+    axes = judge.space.axes if len(point) <= MOST_AXES else []
+    return [index for index, axis in enumerate(axes) if not axis.ignores(point[index])]
+
+
+def _descend(judge: Judge, point: Point, finest: int = 1) -> Point:
+    """Probe each axis, leap to where parabolas put the minimum, and shorten the step."""
+    step = OCTAVE // 2
+    while step >= finest and not judge.spent:
+        best = judge.best(point, _probes(judge, point, step))
+        if not judge.spent and (best != point or not judge.caution):
+            leap = _leap(judge, point, step)
+            leaps = [judge.space.point(point + length * leap) for length in (1, 0.5, 2)]
+            best = judge.best(point, [best, *leaps])
+        gain = judge.scores[point].loss - judge.scores[best].loss
+        distance = max(abs(a - b) for a, b in zip(best, point, strict=True))
+        if not gain >= _SETTLED and step <= OCTAVE // 8:
+            return best
+        if distance < step or not gain >= _SETTLED:
+            step = max(step // 4, min(distance, step // 2))
+        point = best
+    return point
+
+
+def _leap(judge: Judge, point: Point, step: int) -> np.ndarray:
+    leap = np.zeros(len(point))
+    for index in _awake(judge, point):
+        line = [judge.space.moved(point, index, point[index] + s) for s in (-step, 0, step)]
+        below, here, above = judge.losses(line)
+        slope, bend = (above - below) / 2, above + below - 2 * here
+        if math.isfinite(bend) and slope:
+            leap[index] = -step * slope / max(bend, abs(slope) / 2)  # two steps at most
+    return leap

@@ -1,0 +1,118 @@
+"""Rows that are held out, and the engine's predictions for them from the other rows."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from dasknw.engine import scoring
+from dasknw.engine.executors import Executor, Threads
+from dasknw.engine.training import Training
+from dasknw.model.columns import Columns, numbers
+from dasknw.model.profile import SAMPLE_ROWS, profile
+from dasknw.model.results import Result, column_name
+from dasknw.options import Regression
+from dasknw.sources.memory import MemorySource
+from dasknw.tuning.marked import MARK, marked
+from dasknw.tuning.sample import MOST_ROWS, Sample, draw, take
+from dasknw.tuning.validation import Validation, validation_for
+
+_PAIRS = 1e9  # of a held-out row and a training row, for each candidate
+_LEAST_HELD = 4_000
+_HIDDEN_SHARE = 0.05  # a table without these rows wants a bandwidth only 1% wider
+_THREADED_PAIRS = 2e6
+
+
+class Holdout:
+    """Holds out every row of a small table, and a sample of a large one.
+
+    Identical rows are held out once, and weigh as many. `sample`, `validation` and `most` (rows
+    to hold out) replace those that the training rows and options call for.
+    """
+
+    def __init__(
+        self,
+        training: Training,
+        options: Regression,
+        sample: Sample | None = None,
+        validation: Validation | None = None,
+        most: int | None = None,
+    ) -> None:
+        self.options, self._whole = options, replace(training, reuse=None)
+        self.sample = sample = sample or draw(training, options)
+        self.validation = validation or validation_for(options, training.variables, sample)
+        self.in_memory = sample.share == 1 and sample.counts.sum() <= MOST_ROWS
+        self.train_rows = int(sample.counts.sum()) if sample.share == 1 else training.rows
+        mark = self.validation.mark
+        marks = mark(sample.columns) if mark else sample.positions.astype(float)
+
+        most = most or max(int(_PAIRS / self.train_rows), _LEAST_HELD)
+        hideable = self._hideable()
+        self._hides = hideable > most and self.validation.name != "aicc"
+        held = np.flatnonzero(marks >= self.validation.first)[: max(most, hideable)]
+        everything = {**sample.columns, MARK: marks}
+        self.columns, self.counts = take(everything, held), sample.counts[held]
+        self.targets = np.array([numbers(self.columns[name]) for name in options.target])
+        self.row_weights = numbers(self.columns[options.weight]) if options.weight else 1.0
+        self.weights = self.row_weights * self.counts
+        self.training = self._loaded(everything) if self.in_memory else self._streamed(everything)
+
+    def _hideable(self) -> int:
+        """Return how many rows to hold out if cell summaries can serve, where queries are cheap.
+
+        Summaries cannot skip a row for one query, so all those rows are hidden from all queries.
+        """
+        options, variables = self.options, self._whole.variables
+        serves = (
+            (options.kernel, options.metric) == ("gaussian", "euclidean")
+            and not (options.neighbors or options.past_only or options.degree > 1)
+            and 0 < sum(feature.coordinates for feature in variables.continuous) <= 3
+            and self.validation.name in ("loo", "copies", "aicc")
+        )
+        copies = self.validation.name == "copies"
+        rows = len(self.sample) / self.sample.share if copies else self.train_rows
+        return int(rows * _HIDDEN_SHARE) if serves and not self.in_memory else 0
+
+    def _loaded(self, columns: Columns) -> Training:
+        training, counts = self._whole, self.sample.counts
+        origins = np.repeat(np.arange(len(counts)), counts)
+        rows = dict(take(columns, origins))
+        if not self.validation.mark:
+            # Only the first of identical rows is left out. With one mark, the others can merge.
+            rows[MARK] = np.where(np.diff(origins, prepend=-1), rows[MARK], -1.0)
+        seen = profile(training.variables, None, rows, "the sample")
+        seen = replace(seen, covariance=training.profile.covariance)
+        source = MemorySource(rows)
+        return replace(training, source=source, executor=Executor(), profile=seen, rows=source.rows)
+
+    def _streamed(self, columns: Columns) -> Training:
+        hidden = numbers(self.columns[MARK]) if self._hides else None
+        few = take(columns, np.arange(min(len(self.sample), SAMPLE_ROWS)))
+        training = replace(self._whole, profile=replace(self._whole.profile, sample=few))
+        return marked(training, self.validation, hidden)
+
+    def thinned(self, rows: int, most: int | None = None) -> "Holdout":
+        """Return the same for a table of about so many of these rows."""
+        sample = self.sample.thinned(rows)
+        return Holdout(self._whole, self.options, sample, self.validation, most)
+
+    def predict(self, candidates: Sequence[Regression], **settings: Any) -> list[Result]:
+        """Return each candidate's result columns for the held-out rows, from one pass."""
+        update: dict[str, Any] = {"route": "auto"}  # a forced route may be unable to skip rows
+        if self.validation.name == "forward":
+            update["past_only"] = MARK
+        elif self.validation.name != "aicc" and not self._hides:
+            settings["fold"] = MARK
+        candidates = [candidate.model_copy(update=update) for candidate in candidates]
+        training, queries = self.training, MemorySource(self.columns)
+        if not self.in_memory or self.train_rows * queries.rows < _THREADED_PAIRS:
+            return scoring.predict(training, candidates, queries, **settings)
+        with Threads() as threads:
+            training = replace(training, executor=threads)
+            return scoring.predict(training, candidates, queries, **settings)
+
+    def stacked(self, result: Result, quantity: str = "prediction") -> np.ndarray:
+        """Return one quantity of a result as (targets, held-out rows), like `targets`."""
+        names = (column_name(quantity, target, self.options) for target in self.options.target)
+        return np.array([result[name] for name in names])

@@ -1,0 +1,66 @@
+"""Scores points of the search, many in each pass, and remembers them."""
+
+import math
+from collections.abc import Iterable
+
+from dasknw.tuning.criterion import Criterion, Score
+from dasknw.tuning.holdout import Holdout
+from dasknw.tuning.space import Point, Space
+
+_LOOSEST_TOL = 1e-3
+_CHEAP_PAIRS = 1e6  # so few that the job's own `tol` costs nothing more
+_TIE = 1e-7
+_MOST_SCORES = 2_000
+_BATCH_VALUES = 1 << 23  # held-out values that all the candidates of a pass encode
+
+
+class Judge:
+    """With `caution`, a rival must win by so many standard errors."""
+
+    def __init__(
+        self, space: Space, holdout: Holdout, caution: float = 0, passes: float = math.inf
+    ) -> None:
+        self.space, self.holdout, self.caution, self._passes = space, holdout, caution, passes
+        self.criterion = Criterion(holdout)
+        self.scores: dict[Point, Score] = {}
+        cheap = holdout.train_rows * len(holdout.counts) < _CHEAP_PAIRS
+        self._tol = 0.0 if cheap else _LOOSEST_TOL
+
+    @property
+    def spent(self) -> bool:
+        return self._passes <= 0 or len(self.scores) >= _MOST_SCORES
+
+    def losses(self, points: Iterable[Point]) -> list[float]:
+        points = list(points)
+        new = [point for point in dict.fromkeys(points) if point not in self.scores]
+        self._passes -= bool(new)
+        size = max(_BATCH_VALUES // (len(self.holdout.counts) * len(self.holdout.columns)), 16)
+        for start in range(0, len(new), size):
+            self._score(new[start : start + size])
+        return [self.scores[point].loss for point in points]
+
+    def _score(self, points: list[Point]) -> None:
+        update = {"tol": max(self._tol, self.space.base.tol)}
+        candidates = [
+            self.space.options(point, finite=self.holdout.in_memory).model_copy(update=update)
+            for point in points
+        ]
+        scores = self.criterion.scores(candidates)
+        self.scores |= zip(points, scores, strict=True)
+        # The engine's error must stay well below the errors that are being compared.
+        self._tol = min(self._tol, *(math.sqrt(score.unexplained) / 100 for score in scores))
+
+    def noise(self, one: Point, other: Point) -> float:
+        return self.criterion.noise(self.scores[one], self.scores[other])
+
+    def best(self, holder: Point, rivals: Iterable[Point]) -> Point:
+        """Return the best of the rivals, if it beats the holder."""
+        points = [holder, *rivals]
+        losses = self.losses(points)
+        if self.caution:
+            losses = [
+                loss + self.caution * self.noise(holder, point)
+                for point, loss in zip(points, losses, strict=True)
+            ]
+        least = min(losses)
+        return next(p for p, loss in zip(points, losses, strict=True) if loss <= least + _TIE)

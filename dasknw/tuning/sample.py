@@ -1,0 +1,171 @@
+"""A sample of the training rows that depends on their content alone, never on their layout.
+
+Each row is hashed, and the distinct rows with the least hashes are kept, with their counts.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import numpy as np
+import pyarrow as pa
+
+from dasknw.engine.tasks import READ_ROWS, cut
+from dasknw.engine.training import Training, chunks_for, streams
+from dasknw.model.columns import TIMES, Column, Columns, arrow, instants, numbers, present, sort_of
+from dasknw.model.variables import Variables
+from dasknw.options import Regression
+from dasknw.sources.base import Chunk
+
+MOST_ROWS = 200_000
+_MOST_VALUES = 4_000_000
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+_NO_LIMIT = np.uint64(2**64 - 1)
+
+
+@dataclass(frozen=True)
+class Sample:
+    columns: Columns
+    keys: np.ndarray  # hashes of the rows, ascending, so that any first few are a sample too
+    counts: np.ndarray  # of the identical training rows that each stands for
+    positions: np.ndarray  # of one of those, in `numbered_chunks`
+    limit: np.uint64 = _NO_LIMIT  # rows with greater keys were passed over
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    @property
+    def share(self) -> float:
+        """Of all distinct rows."""
+        return float(self.limit) / float(_NO_LIMIT)
+
+    def take(self, at: np.ndarray) -> "Sample":
+        columns = take(self.columns, at)
+        return Sample(columns, self.keys[at], self.counts[at], self.positions[at], self.limit)
+
+    def thinned(self, rows: int) -> "Sample":
+        """Return about this many rows, as a table of their own."""
+        chance = min(rows / self.counts.sum(), 1)
+        counts = np.random.default_rng(0).binomial(self.counts, chance)
+        return replace(self, counts=counts, limit=_NO_LIMIT).take(np.flatnonzero(counts))
+
+
+def take(columns: Columns, at: np.ndarray) -> Columns:
+    # From a buffer, because `pa.array` would import pandas.
+    indices = pa.Array.from_buffers(pa.int64(), len(at), [None, pa.py_buffer(at.astype(np.int64))])
+    return {
+        name: column[at] if isinstance(column, np.ndarray) else arrow(column.take(indices))
+        for name, column in columns.items()
+    }
+
+
+def hashes(variables: Variables, columns: Columns, names: Iterable[str]) -> np.ndarray:
+    """Return a 64-bit hash of each row's values in these columns."""
+    keys = np.full(len(next(iter(columns.values()))), _ODD)
+    for name in names:
+        for word in _words(columns[name], variables.types[name]):
+            keys ^= word.view(np.uint64)
+            _stir(keys)
+    _stir(keys)
+    return keys
+
+
+def _stir(keys: np.ndarray) -> None:
+    keys ^= keys >> np.uint64(32)
+    keys *= _ODD
+
+
+def _words(column: Column, type_: pa.DataType) -> Sequence[np.ndarray]:
+    if sort_of(type_) == "text":
+        from pandas.util import hash_array
+
+        coded = arrow(column).cast(pa.large_binary()).fill_null(b"").dictionary_encode()
+        labels = hash_array(coded.dictionary.to_numpy(zero_copy_only=False), categorize=False)
+        return [labels[coded.indices.to_numpy()]]
+    exact = sort_of(type_) in TIMES or type_ == pa.int64()
+    return instants(column) if exact else [numbers(column)]
+
+
+def numbered_chunks(training: Training) -> tuple[list[tuple[Chunk, int]], int]:
+    """Return chunks with the position of each one's first row, and how many tasks share them."""
+    source = training.source
+    chunks, tasks = chunks_for(source, streams(source, training.executor), cached=False)
+    starts = accumulate((chunk.rows for chunk in chunks), initial=0)
+    return list(zip(chunks, starts, strict=False)), tasks
+
+
+def draw(training: Training, options: Regression) -> Sample:
+    """Sample the rows that have every feature, a target and some weight, in one pass."""
+    executor, variables = training.executor, training.variables
+    size = min(MOST_ROWS, _MOST_VALUES // len(variables.types))
+    chunks, tasks = numbered_chunks(training)
+    runs = (zip(*run, strict=True) for run in cut(chunks, tasks, lambda pair: pair[0].rows))
+    cosine = options.metric == "cosine"
+    refs = (
+        executor.submit(
+            _draw, executor.share(run), starts, variables, cosine, size, stage="Sampling"
+        )
+        for run, starts in runs
+    )
+    [[sample]] = executor.gather([executor.reduce(lambda a, b: _least(a + b, size), refs)])
+    return sample
+
+
+def _draw(
+    chunks: Sequence[Chunk], starts: Sequence[int], variables: Variables, cosine: bool, size: int
+) -> list[Sample]:
+    """Return one sample, or none if filters left nothing to read."""
+    parts: list[Sample] = []
+    limit, names = _NO_LIMIT, list(variables.types)
+    for chunk, start in zip(chunks, starts, strict=True):
+        for batch in chunk.read(names, READ_ROWS):
+            keys = hashes(variables, batch, names)
+            at = np.flatnonzero(keys <= limit)
+            part = Sample(take(batch, at), keys[at], np.ones_like(at), start + at, limit)
+            usable = _usable(variables, part.columns, cosine)
+            parts.append(part if usable.all() else part.take(np.flatnonzero(usable)))
+            start += len(keys)
+            if sum(map(len, parts)) > 2 * size:
+                parts = _least(parts, size)
+                limit = parts[0].limit
+    return _least(parts, size)
+
+
+def _usable(variables: Variables, columns: Columns, cosine: bool) -> np.ndarray:
+    def known(name: str) -> np.ndarray:
+        if sort_of(variables.types[name]) == "numbers":
+            return np.isfinite(numbers(columns[name]))
+        return present(arrow(columns[name]))
+
+    usable = np.any([known(name) for name in variables.targets], axis=0)
+    for name in variables.query_columns:
+        usable &= known(name)
+    if variables.weight:
+        usable &= known(variables.weight) & (numbers(columns[variables.weight]) > 0)
+    if cosine and variables.continuous:
+        usable &= np.any([numbers(columns[f.name]) for f in variables.continuous], axis=0)
+    return usable
+
+
+def _least(parts: list[Sample], size: int) -> list[Sample]:
+    """Merge samples into one of at most `size` distinct rows."""
+    if not any(map(len, parts)):
+        return []
+    keys, counts, positions = (
+        np.concatenate([getattr(part, field) for part in parts])
+        for field in ("keys", "counts", "positions")
+    )
+    order = np.argsort(keys)
+    keys = keys[order]
+    firsts = np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1]]))
+    counts = np.add.reduceat(counts[order], firsts)[:size]
+    limit = keys[firsts[size - 1]] if len(firsts) > size else min(part.limit for part in parts)
+    columns = {name: _joined([part.columns[name] for part in parts]) for name in parts[0].columns}
+    kept = order[firsts[:size]]
+    return [Sample(take(columns, kept), keys[firsts[:size]], counts, positions[kept], limit)]
+
+
+def _joined(pieces: list[Column]) -> Column:
+    if all(isinstance(piece, np.ndarray) for piece in pieces):
+        return np.concatenate(pieces)
+    return pa.concat_arrays([arrow(piece) for piece in pieces])

@@ -1,0 +1,203 @@
+"""What there is to choose, as points on a lattice: one axis for each "auto", in ratios of 1%."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from dasknw.engine.training import Training
+from dasknw.model import kernels, units
+from dasknw.model.columns import Columns, numbers
+from dasknw.model.geometry import EARTH_RADIUS_KM
+from dasknw.model.profile import raw_values
+from dasknw.model.variables import Feature
+from dasknw.options import Regression, Width
+
+OCTAVE = 64  # steps that double a bandwidth
+Point = tuple[int, ...]
+
+_MOST_NEIGHBORS = 2048
+_DEGREE_KM = EARTH_RADIUS_KM * math.pi / 180
+
+
+def _steps(value: float) -> int:
+    return round(OCTAVE * math.log2(min(max(value, 1e-290), 1e290)))
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.3g}")
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A width, the odds of a category's factor, or a count of neighbours, as a logarithm."""
+
+    kind: Literal["width", "factor", "neighbors"]
+    features: tuple[Feature, ...]  # several if the metric takes one bandwidth for all
+    low: int
+    start: int
+    high: int  # here a feature is smoothed away
+
+    @property
+    def name(self) -> str:
+        return ", ".join(feature.name for feature in self.features) or "neighbors"
+
+    def ignores(self, at: int) -> bool:
+        return at == self.high and self.kind != "neighbors"
+
+    def value(self, at: int, finite: bool = False) -> float:
+        """`finite` all but ignores a feature at the top, which spares compiling a new routine."""
+        size = 2 ** (at / OCTAVE)
+        if self.kind == "neighbors":
+            return round(size)
+        if self.ignores(at):
+            widest = _rounded(size * 1e3) if finite else math.inf
+            return widest if self.kind == "width" else 1 - 1e-9 * finite
+        if self.kind == "factor":
+            return (at > self.low) * round(size / (1 + size), 3 + int(abs(math.log10(size))))
+        if not (known := self.features[0].units):
+            return _rounded(size)
+        unit = known[units.spell(size, known).lstrip("0123456789.e+-")]
+        return _rounded(size / unit) * unit
+
+    def spelt(self, value: float) -> Width:
+        if value == math.inf:
+            return "inf"
+        known = self.features[0].units if self.kind == "width" else {}
+        return units.spell(value, known) if known else value
+
+
+class Space:
+    def __init__(self, training: Training, options: Regression, sample: Columns) -> None:
+        self.base, self.variables, self._training = options, training.variables, training
+        self.given = self.variables.bandwidths(options)
+        free = [feature for feature in self.variables.features if self.given[feature.name] is None]
+        self.constant = [feature for feature in free if self._is_constant(feature)]
+        self.given |= {f.name: math.inf if f.continuous else 1.0 for f in self.constant}
+        free = [feature for feature in free if feature not in self.constant]
+        measured = [f for f in self.variables.continuous if self.given[f.name] != math.inf]
+        self.dimensions = max(sum(1 + (feature.kind == "geo") for feature in measured), 1)
+        sizes = training.profile.spread.rows.max(axis=0)
+        self.rows = float(sizes @ sizes / sizes.sum())  # in the group of a typical row
+
+        lines = [feature for feature in free if feature.continuous]
+        shared = [tuple(lines)] if lines and self.variables.one_bandwidth else zip(lines)
+        self.axes = [self._width(features, sample) for features in shared]
+        if options.neighbors and len(self.axes) == 1 and len(lines) == len(measured):
+            lone = self.axes.pop()  # neighbours set the window, whatever this bandwidth is
+            self.given |= {feature.name: lone.value(lone.start) for feature in lines}
+        self.axes += [self._factor(feature, sample) for feature in free if not feature.continuous]
+        if options.neighbors == "auto":
+            most = min(max(sizes.max() - 1, 1), _MOST_NEIGHBORS)
+            start = min(max(math.sqrt(self.rows), 2 * self.dimensions * options.degree), most)
+            self.axes.append(Axis("neighbors", (), 0, _steps(start), _steps(most)))
+        self.start: Point = tuple(axis.start for axis in self.axes)
+
+    def _is_constant(self, feature: Feature) -> bool:
+        profile = self._training.profile
+        if not feature.continuous:
+            return len(profile.labels[feature.name]) < 2
+        together = self.variables.continuous if self.variables.one_bandwidth else [feature]
+        return all(len({*profile.ranges[name]}) == 1 for f in together for name in f.columns)
+
+    def _width(self, features: tuple[Feature, ...], sample: Columns) -> Axis:
+        if self.variables.one_bandwidth:
+            spread = self._typical_distance(sample)
+            gap, extent = spread / self.rows ** (1 + (self.base.metric == "cosine")), 8 * spread
+        else:
+            gap, spread, extent = np.max(
+                [self._scales(v) for v in self._lines(*features, sample)], 0
+            )
+        kernel = self.base.kernel
+        reach = 2.5 if isinstance(kernel, str) and kernels.KERNELS[kernel].compact else 1.0
+        start = _steps(reach * spread * self.rows ** (-1 / (4 + self.dimensions)))
+        low, high = _steps(gap / 6), _steps(4 * extent)
+        return Axis("width", features, min(low, start - OCTAVE), start, max(high, start + OCTAVE))
+
+    def _lines(self, feature: Feature, sample: Columns) -> list[np.ndarray]:
+        """Return a feature's columns in the unit of its bandwidth."""
+        origin = self._training.frame.origins.get(feature.name, 0)
+        unit = _DEGREE_KM if feature.kind == "geo" else 1 / (feature.ticks_per_second or 1)
+        lines = [values * unit for values in raw_values(feature, sample, origin)]
+        if not any(np.ptp(line) for line in lines):  # the sample missed the few rows that differ
+            return [np.array(self._training.profile.ranges[c]) * unit for c in feature.columns]
+        return [line % feature.period for line in lines] if feature.period else lines
+
+    def _scales(self, values: np.ndarray) -> tuple[float, float, float]:
+        """Return a small gap between values, their spread and their extent, outliers aside."""
+        distinct = np.unique(values)
+        if len(distinct) < 2:
+            return 0, 0, 0
+        gap = np.quantile(np.diff(distinct), 0.25, method="lower")
+        if 2 * len(distinct) > len(values):  # then the other rows lie between these
+            gap *= min(len(values) / self._training.rows, 1)
+        low, lower, upper, high = np.quantile(values, [0.01, 0.25, 0.75, 0.99], method="nearest")
+        extent = high - low or distinct[-1] - distinct[0]
+        return gap, (upper - lower) / 1.35 or extent / 4, extent
+
+    def _typical_distance(self, sample: Columns) -> float:
+        points = np.array([numbers(sample[f.name])[:256] for f in self.variables.continuous]).T
+        metric, others = self.base.metric, np.roll(points, 1, axis=0)
+        if callable(metric):
+            distances = np.array(list(map(metric, points, others)), float)
+        elif metric == "cosine":
+            lengths = np.linalg.norm(points, axis=1) * np.linalg.norm(others, axis=1)
+            distances = 1 - (points * others).sum(axis=1) / lengths
+        else:
+            return 1.0  # Mahalanobis distances are in standard deviations
+        useful = distances[(distances > 1e-15) & (distances < math.inf)]
+        return float(np.median(useful)) if len(useful) else 1.0
+
+    def _factor(self, feature: Feature, sample: Columns) -> Axis:
+        levels = np.ptp(raw_values(feature, sample)[0]) if feature.kind == "ordinal" else 1
+        labels = len(self._training.profile.labels[feature.name])
+        start = max(levels / 10, 0.3) if feature.kind == "ordinal" else 0.5 / labels
+        low, high = _steps(0.01 / max(self.rows, labels)), _steps(32 * max(levels, 1))
+        return Axis("factor", (feature,), low, _steps(start), high)
+
+    def point(self, places: Iterable[float]) -> Point:
+        """Return the nearest point within the bounds."""
+        return tuple(
+            min(max(round(at), axis.low), axis.high)
+            for axis, at in zip(self.axes, places, strict=True)
+        )
+
+    def moved(self, point: Point, index: int, to: float) -> Point:
+        return self.point((*point[:index], to, *point[index + 1 :]))
+
+    def widened(self, point: Point, steps: float) -> Point:
+        """Return the point whose whole window is wider by so many steps."""
+        kinds = {axis.kind for axis in self.axes}
+        kind = "neighbors" if self.base.neighbors else "width" if "width" in kinds else "factor"
+        return self.point(
+            at + steps * (axis.kind == kind and not axis.ignores(at))
+            for axis, at in zip(self.axes, point, strict=True)
+        )
+
+    def grown(self, point: Point, ratio: float) -> Point:
+        """Return where theory puts the best point for `ratio` times as many rows."""
+        ignored = sum(
+            axis.ignores(at) and axis.kind == "width"
+            for axis, at in zip(self.axes, point, strict=True)
+        )
+        order = 8 if self.base.degree == 2 else 4
+        steps = _steps(ratio) / (order + max(self.dimensions - ignored, 1))
+        rates = {"width": 0 if self.base.neighbors else -1, "factor": -2, "neighbors": order}
+        return self.point(
+            at + steps * rates[axis.kind] * (not axis.ignores(at))
+            for axis, at in zip(self.axes, point, strict=True)
+        )
+
+    def options(self, point: Point, finite: bool = False) -> Regression:
+        places = list(zip(self.axes, point, strict=True))
+        # Neighbours need some feature to measure by.
+        if self.base.neighbors and all(a.ignores(at) for a, at in places if a.kind == "width"):
+            finite = finite or not any(self.given[f.name] for f in self.variables.continuous)
+        widths, neighbors = dict(self.given), self.base.neighbors
+        for axis, at in places:
+            widths |= {feature.name: axis.value(at, finite) for feature in axis.features}
+            neighbors = int(axis.value(at)) if axis.kind == "neighbors" else neighbors
+        update = {"bandwidth": self.variables.spell(widths), "neighbors": neighbors}
+        return self.base.model_copy(update=update)

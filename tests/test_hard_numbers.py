@@ -141,7 +141,7 @@ def test_a_negative_weight_is_an_error(way, named):
 
 @pytest.mark.parametrize(
     ("way", "degree", "status"),
-    [(way, 0, "ok") for way in GAUSSIAN + INTERFACES]
+    [(way, 0, "ok") for way in LINEAR + INTERFACES]
     + [(way, 1, "reduced_degree") for way in LINEAR + INTERFACES]
     + [(way, 2, "reduced_degree") for way in PAIRWISE],
 )

@@ -54,7 +54,7 @@ class Plan:
         return math.ceil(streams(self.training.source, self.training.executor) / regions)
 
     def assignments(self, tasks: int, entry_bytes: float | None = None) -> list[Assignment]:
-        """Share the training rows among tasks. Given the size of an entry, cut them for the cache."""
+        """Share the rows among tasks. Given the size of an entry, cut them for the cache too."""
         training = self.training
         chunks, tasks = chunks_for(training.source, tasks, self.cached)
         if training.reuse is None or entry_bytes is None:

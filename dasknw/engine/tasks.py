@@ -48,7 +48,7 @@ class Assignment:
         work: Callable[..., States],
         *args: Any,
     ) -> Ref:
-        """Run `work(chunks, *args)`. What it gives is only valid in `frame`, or one grown from it."""
+        """Run `work(chunks, *args)`, whose states hold only in `frame` or one grown from it."""
         chunks = executor.share(tuple(chunk for unit in self.units for chunk in unit))
         if self.cache is None:
             return executor.submit(_compute, work, chunks, *args, stage=stage)

@@ -137,7 +137,7 @@ def _checked(found: Profile | None, variables: Variables) -> Profile:
             raise InputError(f"No training row is left for {name!r}: every sample weight is zero.")
     if not math.isfinite(found.spread.scatter.sum()):
         raise InputError(
-            f"The values of {', '.join(variables.targets)} or their weights are too large to square in "
-            "float64. Rescale them, or store a placeholder such as 1e308 as null."
+            f"The values of {', '.join(variables.targets)} or their weights are too large "
+            "to square in float64. Rescale them, or store a placeholder such as 1e308 as null."
         )
     return found

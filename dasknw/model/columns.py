@@ -79,6 +79,15 @@ def numbers(column: Column) -> np.ndarray:
     return _with_gaps(*_filled(array.cast(pa.float64(), safe=False)))
 
 
+def shifted(column: Column, origin: int) -> np.ndarray:
+    """Return numbers less `origin`, subtracted first where float64 would round the integers."""
+    if origin and (array := arrow(column)).type in (pa.int64(), pa.uint64()):
+        integers, valid = _filled(array)
+        high, low = (integers >> 32).astype(float), (integers & 0xFFFFFFFF).astype(float)
+        return _with_gaps(high * 2.0**32 - origin + low, valid)
+    return numbers(column) - origin if origin else numbers(column)
+
+
 def _ticks(column: Column) -> tuple[np.ndarray, np.ndarray | None, int]:
     array = arrow(column)
     if pa.types.is_date(array.type) or pa.types.is_null(array.type):

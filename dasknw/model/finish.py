@@ -6,7 +6,7 @@ from itertools import product
 
 import numpy as np
 
-from dasknw.model import kernels, results
+from dasknw.model import results
 from dasknw.model.encoding import Queries
 from dasknw.model.fit import EXP_ERRORS, Fit
 from dasknw.model.shape import Term, monomials

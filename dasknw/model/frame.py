@@ -24,7 +24,7 @@ class Frame:
     labels: dict[str, pa.Array]  # a label's code is its position
     groups: pa.Array | None
     centres: np.ndarray  # (targets, groups), taken from the targets before summing
-    origins: dict[str, int]  # ticks taken from each time feature
+    origins: dict[str, int]  # taken from times and other large integers, which float64 would round
     weight_unit: float  # a power of two near the mean weight, so that squares stay finite
     span: float  # at least the range of any target in any group, in standard deviations
 
@@ -59,7 +59,9 @@ def frame_for(variables: Variables, profile: Profile) -> Frame:
     spread = profile.spread
     deviation, origins = spread.deviation, {}
     for feature in variables.continuous:
-        if feature.ticks_per_second:
+        # A metric on raw features depends on where zero is.
+        whole = pa.types.is_integer(variables.types[feature.columns[0]]) and not variables.one_bandwidth
+        if feature.ticks_per_second or (whole and max(map(abs, profile.ranges[feature.columns[0]])) >= _EXACT_TICKS):
             ticks = raw_values(feature, profile.sample)[0]
             origins[feature.name] = round(np.median(ticks) / _EXACT_TICKS) * _EXACT_TICKS
     varied = deviation > 0

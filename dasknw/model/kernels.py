@@ -87,7 +87,7 @@ def value(kernel: str | UserFunction, u: float) -> float:
 
 def reach(kernel: str | UserFunction, share: float) -> float:
     """Return the distance past which K is below `share`."""
-    if isinstance(kernel, UserFunction) or share <= 0 and not KERNELS[kernel].compact:
+    if isinstance(kernel, UserFunction) or (share <= 0 and not KERNELS[kernel].compact):
         return math.inf
     if KERNELS[kernel].compact:
         return 1.0

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from dasknw.errors import InputError
-from dasknw.model.columns import Columns, arrow, codes, elapsed, instants, numbers, present
+from dasknw.model.columns import Columns, arrow, codes, elapsed, instants, numbers, present, shifted
 from dasknw.model.variables import Feature, Variables
 
 SAMPLE_ROWS = 2048  # evenly spaced rows, from which the planner estimates costs
@@ -143,7 +143,7 @@ def raw_values(feature: Feature, columns: Columns, origin: int = 0) -> list[np.n
         return [np.where(level == -1, -np.inf, level)]
     if feature.ticks_per_second:
         return [elapsed(columns[feature.name], origin, feature.ticks_per_second)]
-    return [numbers(columns[name]) for name in feature.columns]
+    return [shifted(columns[name], origin) for name in feature.columns]
 
 
 def profile(variables: Variables, metric: object, columns: Columns, origin: str) -> Profile:

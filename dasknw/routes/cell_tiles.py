@@ -53,7 +53,7 @@ def _store_powers(x: Lanes, order: int, out: Memory) -> None:
 def add_moments(
     axes: int, order: int, channels: int, rows: Memory, count: Index, moments: Memory
 ) -> None:
-    """moments[channel, i, j, k] += channel * x^i y^j z^k, for rows of local coordinates and channels."""
+    """moments[c, i, j, k] += channel c * x^i y^j z^k. A row is local coordinates and channels."""
     width = axes + channels
     powers = [Memory.scratch(CELL_TILE * order) for _ in range(axes)]
     with loop(0, count) as row:

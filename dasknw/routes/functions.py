@@ -80,14 +80,16 @@ def _called(user: UserFunction, first: list[Lanes], second: list[Lanes], scalar:
 @cache
 def _callback(user: UserFunction, size: int, scalar: bool) -> Any:
     """Return an object whose `ctypes` calls the function on the floats at an address."""
+    interpreted = _Interpreted(user.function, size, scalar)
     try:
         with warnings.catch_warnings(action="ignore"):
-            return _compiled(getattr(user.function, "py_func", user.function), size, scalar)
+            plain = getattr(user.function, "py_func", user.function)
+            return _compiled(plain, size, scalar, interpreted.ctypes)
     except Exception:
-        return _Interpreted(user.function, size, scalar)
+        return interpreted
 
 
-def _compiled(plain: Callable[..., Any], size: int, scalar: bool) -> Any:
+def _compiled(plain: Callable[..., Any], size: int, scalar: bool, interpreted: Any) -> Any:
     function = numba.njit(plain, boundscheck=True)
     on_points = numba.njit(
         (lambda both: function(both[0]))
@@ -100,7 +102,7 @@ def _compiled(plain: Callable[..., Any], size: int, scalar: bool) -> Any:
         try:
             return on_points(numba.carray(pointer, 2 * size))
         except Exception:
-            return math.nan
+            return interpreted(pointer)  # only the interpreter can say what went wrong
 
     return call
 

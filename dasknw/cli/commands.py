@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import dasknw
-from dasknw.cli import summaries
+from dasknw.cli import diagnosis, summaries, tuning
 from dasknw.cli.flags import add_job_flags, given_options
 
 
@@ -31,6 +31,16 @@ def score(request: Namespace) -> Any:
 def plan(request: Namespace) -> Any:
     """Check a job and its files, and show its route, tasks, memory and time."""
     return dasknw.plan(request.job, **given_options(request))
+
+
+def tune(request: Namespace) -> Any:
+    """Choose bandwidths, and print them ready for a job file, with the score curve."""
+    return dasknw.tune(request.job, **given_options(request))
+
+
+def diagnose(request: Namespace) -> Any:
+    """Say whether local regression suits the data, beside simpler methods."""
+    return dasknw.diagnose(request.job, **given_options(request))
 
 
 def backfill(request: Namespace) -> Any:
@@ -65,6 +75,8 @@ COMMANDS = {
     "demo": Command(demo, summaries.demo, _add_folder, "[FOLDER]"),
     "score": Command(score, summaries.score),
     "plan": Command(plan, summaries.plan),
+    "tune": Command(tune, tuning.summary),
+    "diagnose": Command(diagnose, diagnosis.summary),
     "backfill": Command(backfill, summaries.backfill, _add_dates, "[JOB] --since DATE"),
     "schedule": Command(schedule, add_arguments=_add_jobs, usage="JOB..."),
 }

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from dasknw.engine import scoring
 from dasknw.engine.executors import Executor, Threads
 from dasknw.engine.training import Training
 from dasknw.model.columns import Columns, numbers
-from dasknw.model.profile import SAMPLE_ROWS, profile
+from dasknw.model.profile import profile
 from dasknw.model.results import Result, column_name
 from dasknw.options import Regression
 from dasknw.sources.memory import MemorySource
@@ -18,10 +19,11 @@ from dasknw.tuning.marked import MARK, marked
 from dasknw.tuning.sample import MOST_ROWS, Sample, draw, take
 from dasknw.tuning.validation import Validation, validation_for
 
-_PAIRS = 1e9  # of a held-out row and a training row, for each candidate
+_WORK = 3e9  # training rows times held-out rows times features, for each candidate
 _LEAST_HELD = 4_000
 _HIDDEN_SHARE = 0.05  # a table without these rows wants a bandwidth only 1% wider
 _THREADED_PAIRS = 2e6
+_PLANNER_ROWS = 512  # it studies them again for every candidate
 
 
 class Holdout:
@@ -47,7 +49,8 @@ class Holdout:
         mark = self.validation.mark
         marks = mark(sample.columns) if mark else sample.positions.astype(float)
 
-        most = most or max(int(_PAIRS / self.train_rows), _LEAST_HELD)
+        affordable = _WORK / self.train_rows / max(len(options.features), 3)
+        most = most or max(int(affordable), _LEAST_HELD)
         hideable = self._hideable()
         self._hides = hideable > most and self.validation.name != "aicc"
         held = np.flatnonzero(marks >= self.validation.first)[: max(most, hideable)]
@@ -56,7 +59,9 @@ class Holdout:
         self.targets = np.array([numbers(self.columns[name]) for name in options.target])
         self.row_weights = numbers(self.columns[options.weight]) if options.weight else 1.0
         self.weights = self.row_weights * self.counts
-        self.training = self._loaded(everything) if self.in_memory else self._streamed(everything)
+        ready = self._loaded(everything) if self.in_memory else self._streamed()
+        few = take(everything, np.arange(min(len(sample), _PLANNER_ROWS)))
+        self.training = replace(ready, profile=replace(ready.profile, sample=few))
 
     def _hideable(self) -> int:
         """Return how many rows to hold out if cell summaries can serve, where queries are cheap.
@@ -86,11 +91,9 @@ class Holdout:
         source = MemorySource(rows)
         return replace(training, source=source, executor=Executor(), profile=seen, rows=source.rows)
 
-    def _streamed(self, columns: Columns) -> Training:
+    def _streamed(self) -> Training:
         hidden = numbers(self.columns[MARK]) if self._hides else None
-        few = take(columns, np.arange(min(len(self.sample), SAMPLE_ROWS)))
-        training = replace(self._whole, profile=replace(self._whole.profile, sample=few))
-        return marked(training, self.validation, hidden)
+        return marked(self._whole, self.validation, hidden)
 
     def thinned(self, rows: int, most: int | None = None) -> "Holdout":
         """Return the same for a table of about so many of these rows."""
@@ -108,9 +111,11 @@ class Holdout:
         training, queries = self.training, MemorySource(self.columns)
         if not self.in_memory or self.train_rows * queries.rows < _THREADED_PAIRS:
             return scoring.predict(training, candidates, queries, **settings)
+        # A thread for each candidate shares out the planning too, which is much of the work.
         with Threads() as threads:
-            training = replace(training, executor=threads)
-            return scoring.predict(training, candidates, queries, **settings)
+            run = partial(scoring.predict, training, queries=queries, **settings)
+            refs = [threads.submit(run, [candidate]) for candidate in candidates]
+            return [result for [result] in threads.gather(refs)]
 
     def stacked(self, result: Result, quantity: str = "prediction") -> np.ndarray:
         """Return one quantity of a result as (targets, held-out rows), like `targets`."""

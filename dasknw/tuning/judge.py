@@ -11,6 +11,7 @@ _LOOSEST_TOL = 1e-3
 _CHEAP_PAIRS = 1e6  # so few that the job's own `tol` costs nothing more
 _TIE = 1e-7
 _MOST_SCORES = 2_000
+_ROUND_WORK = 5e9  # pairs times features, for a round that moves each axis once
 _BATCH_VALUES = 1 << 23  # held-out values that all the candidates of a pass encode
 
 
@@ -23,8 +24,10 @@ class Judge:
         self.space, self.holdout, self.caution, self._passes = space, holdout, caution, passes
         self.criterion = Criterion(holdout)
         self.scores: dict[Point, Score] = {}
-        cheap = holdout.train_rows * len(holdout.counts) < _CHEAP_PAIRS
-        self._tol = 0.0 if cheap else _LOOSEST_TOL
+        pairs, axes = holdout.train_rows * len(holdout.counts), len(space.axes)
+        self._tol = 0.0 if pairs < _CHEAP_PAIRS else _LOOSEST_TOL
+        # Whether to move axes one by one. Otherwise they move only together.
+        self.singly = axes <= 4 or (axes <= 100 and pairs * axes**2 <= _ROUND_WORK)
 
     @property
     def spent(self) -> bool:

@@ -1,4 +1,4 @@
-"""The training rows with each one's mark added, or with the held-out rows hidden, as they are read."""
+"""Adds each training row's mark, or hides the held-out rows, as the rows are read."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace

@@ -8,7 +8,7 @@ from typing import Any
 
 from dasknw.engine.training import Training
 from dasknw.options import Regression, Width
-from dasknw.tuning.descent import MOST_AXES, explore, refine
+from dasknw.tuning.descent import explore, refine
 from dasknw.tuning.holdout import Holdout
 from dasknw.tuning.judge import Judge
 from dasknw.tuning.sample import MOST_ROWS
@@ -59,6 +59,11 @@ def choose(training: Training, options: Regression, holdout: Holdout | None = No
         notices.append(
             f"{score.unanswered:.0%} of the held-out rows got no prediction, and count as misses."
         )
+    if training.reuse and space.axes:
+        notices.append(
+            "Tuning reads every file on every run, and a new bandwidth cannot use the `cache`. "
+            "Put what `dasknw tune` prints in the job file."
+        )
     for notice in notices:
         logging.getLogger("dasknw").warning("%s", notice)
     return Choice(
@@ -75,7 +80,7 @@ def choose(training: Training, options: Regression, holdout: Holdout | None = No
 
 def _search(space: Space, holdout: Holdout) -> tuple[Judge, Point]:
     # Both the candidates and the cost of each grow with the number of features.
-    few = min(max(20_000 // len(space.variables.features), 1_500), 8_000)
+    few = min(max(20_000 // len(space.variables.features), 1_000), 8_000)
     whole = holdout.in_memory and len(holdout.sample) <= few
     judge = Judge(space, holdout if whole else holdout.thinned(few))
     point = _simplified(judge, explore(judge))
@@ -102,7 +107,7 @@ def _simplified(judge: Judge, point: Point) -> Point:
     the criterion, a feature also goes if its gain is small and within the noise.
     """
     space = judge.space
-    for index, axis in enumerate(space.axes if len(point) <= MOST_AXES else []):
+    for index, axis in enumerate(space.axes if judge.singly else []):
         if axis.kind == "neighbors":
             continue
         without = space.moved(point, index, axis.high)
@@ -144,7 +149,7 @@ def _at_floor(judge: Judge, point: Point, index: int) -> bool:
 def _curve(judge: Judge) -> list[dict[str, Any]]:
     """Return, for each axis, the scores along the best line that the search followed far."""
     curve = []
-    for index, axis in enumerate(judge.space.axes[:MOST_AXES]):
+    for index, axis in enumerate(judge.space.axes):
         lines = defaultdict(list)
         for point, score in judge.scores.items():
             if math.isfinite(score.value):

@@ -108,7 +108,7 @@ class Space:
             gap, extent = spread / self.rows ** (1 + (self.base.metric == "cosine")), 8 * spread
         else:
             gap, spread, extent = np.max(
-                [self._scales(v) for v in self._lines(*features, sample)], 0
+                [self._scales(v) for v in self._lines(features[0], sample)], 0
             )
         kernel = self.base.kernel
         reach = 2.5 if isinstance(kernel, str) and kernels.KERNELS[kernel].compact else 1.0

@@ -75,7 +75,7 @@ def _has_copies(variables: Variables, sample: Sample) -> bool:
 
     def alike(names: tuple[str, ...]) -> float:
         _, sizes = np.unique(hashes(variables, sample.columns, names), return_counts=True)
-        return sizes @ (sizes - 1) / len(sample)
+        return float(sizes @ (sizes - 1)) / len(sample)
 
     rivals = alike(tuple(set(variables.types) - set(variables.targets))) / sample.share
     same_target = alike(variables.targets) / max(len(sample) - 1, 1)

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from sklearn.utils import check_array
 
 from dasknw.errors import InputError, suggestion
 from dasknw.model.columns import Column
@@ -50,6 +49,8 @@ def as_weights(data: Any) -> Any:
 
 
 def _checked(data: Any, what: str, flat: bool) -> np.ndarray:
+    from sklearn.utils import check_array  # slow to import, and workers never come here
+
     if isinstance(data, np.ma.MaskedArray):
         data = np.ma.filled(data.astype(float), np.nan)
     elif isinstance(data, list | tuple) and np.asarray(data).dtype.kind == "U":

@@ -1,12 +1,16 @@
 """Kill a worker, the client or the scheduler at random moments, and check every result."""
 
+import multiprocessing
+import os
 import random
-import subprocess
+import runpy
 import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
+from importlib import import_module
+from pathlib import Path
 
 import commands
 import harness
@@ -14,12 +18,46 @@ import numpy as np
 import pandas as pd
 from commands import FOLDER, MAP, OUTPUT, QUERIES
 from harness import Row, Size, verdict
-from services import DaskCluster
+from services import DaskCluster, wait_until
 
 import dasknw
 
 KILLS = 18  # of each victim; every third is aimed at the publishing step
 STAGED_RESULT = f".{OUTPUT.name}.dasknw/*/result"
+
+
+class Forked:
+    """`python -m MODULE ...` in a fork of this process, so that no kill is wasted on imports."""
+
+    def __init__(self, log: Path, module: str, *arguments: object) -> None:
+        def run() -> None:
+            os.setsid()
+            output = os.open(log, os.O_WRONLY)
+            os.dup2(output, 1)
+            os.dup2(output, 2)
+            sys.argv = [module, *map(str, arguments)]
+            runpy.run_module(module, run_name="__main__")
+
+        log.touch()
+        self._process = multiprocessing.get_context("fork").Process(target=run)
+        self._process.start()
+        self.log, self.pid = log, self._process.pid
+        wait_until(lambda: os.getpgid(self.pid) == self.pid)
+
+    @property
+    def returncode(self) -> int | None:
+        return self._process.exitcode
+
+    def wait(self) -> int | None:
+        self._process.join(120)
+        assert self.returncode is not None, f"it hangs:\n{self.log.read_text()}"
+        return self.returncode
+
+
+class ForkedCluster(DaskCluster):
+    def start(self, python: str, flag: str, *command: str, env: object = None) -> Forked:
+        self.started.append(Forked(self.folder / f"{len(self.started)}.log", *command))
+        return self.started[-1]
 
 
 class Trial:
@@ -29,8 +67,8 @@ class Trial:
         self.jobs, self.expected = [], []
         for turn in (0, 1):
             options = MAP | {
-                "train": commands.parts(12, size(200_000), first=8 * turn),
-                "query": commands.parts(4 - turn, size(50_000), first=QUERIES + 4 * turn),
+                "train": commands.parts(12, size(50_000), first=8 * turn),
+                "query": commands.parts(4 - turn, size(5_000), first=QUERIES + 4 * turn),
                 "output": str(OUTPUT),
             }
             dasknw.score(**options)
@@ -41,7 +79,7 @@ class Trial:
             job.write_text("".join(f"{k} = {commands.toml(v)}\n" for k, v in options.items()))
         self.turn = 1
 
-    def start(self, cluster: DaskCluster) -> subprocess.Popen:
+    def start(self, cluster: ForkedCluster) -> Forked:
         job = self.jobs[self.turn]
         return cluster.start(
             sys.executable, "-m", "dasknw", "score", job, "--scheduler", cluster.address
@@ -58,17 +96,19 @@ class Trial:
         return "wrong"
 
 
-def wait_for_publishing(client: subprocess.Popen, earlier: set) -> None:
-    while client.poll() is None and not set(FOLDER.glob(STAGED_RESULT)) - earlier:
+def wait_for_publishing(client: Forked, earlier: set) -> None:
+    while client.returncode is None and not set(FOLDER.glob(STAGED_RESULT)) - earlier:
         time.sleep(0.0002)
 
 
 def kills(victim: str, size: Size) -> Iterator[Row]:
+    for module in ("dask.cli", "distributed.cli.dask_worker", "dasknw.engine.cluster"):
+        import_module(module)
     trial, chance, counts = Trial(size), random.Random(victim), Counter[str]()
     wanted, longest = max(1, round(KILLS * size(10**6) / 10**6)), 0.0
     checked = False
     while not checked:
-        with DaskCluster(FOLDER / f"cluster-{time.monotonic_ns()}") as cluster:
+        with ForkedCluster(FOLDER / f"cluster-{time.monotonic_ns()}") as cluster:
             workers = cluster.add_workers(2)
             while True:
                 started = time.monotonic()
@@ -83,12 +123,12 @@ def kills(victim: str, size: Size) -> Iterator[Row]:
                 if publishing := counts["kills"] % 3 == 2:
                     wait_for_publishing(client, earlier)
                 time.sleep(chance.uniform(0, 0.01 if publishing else seconds))
-                if client.poll() is not None:
+                if client.returncode is not None:
                     continue  # too late to count
                 target = {"worker": workers[0], "client": client, "scheduler": cluster.scheduler}
                 cluster.kill(target[victim])
                 killed = time.monotonic()
-                status, standing = client.wait(120), trial.standing()
+                status, standing = client.wait(), trial.standing()
                 longest = max(longest, time.monotonic() - killed)
                 counts.update({"kills": 1, "publishing": publishing, standing: 1})
                 counts["bad"] += standing == "wrong" or (status == 0 and standing != "new")

@@ -10,6 +10,7 @@ from services import wait_until
 
 import dasknw
 from dasknw.batch import progress
+from dasknw.batch.publishing import open_publication
 from dasknw.cli import main
 from dasknw.cli.commands import COMMANDS
 from dasknw.cli.flags import given_options
@@ -123,3 +124,12 @@ def test_progress_is_bars_on_a_terminal(monkeypatch, tmp_path):
             report("Scoring", 3, 8)
             wait_until(lambda: b"3/8" in (tmp_path / "terminal").read_bytes())
         monkeypatch.undo()
+
+
+def test_a_second_process_is_told_that_the_output_is_taken(job, tmp_path):
+    with open_publication(str(tmp_path / "out")):
+        command = [sys.executable, "-m", "dasknw", "score", job]
+        second = subprocess.run(command, capture_output=True, text=True)
+    assert second.returncode == 1
+    assert "Another run is writing" in second.stderr
+    assert main(["score", job]) == 0

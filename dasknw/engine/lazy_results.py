@@ -26,7 +26,6 @@ def predict_lazily(
 ) -> Any:
     source = CollectionSource([queries])
     plan = make_plan(replace(training, executor=Lazy()), [options], source)
-    plan = replace(plan, blocks=[(chunk,) for chunk in source.chunks(source.rows)])
     blocks = list(submit_blocks(plan, partial(_build, form)))
     name = f"predict-{uuid.uuid4().hex}"
     across = (0,) if isinstance(form, Predictions) and not form.flat else ()

@@ -1,5 +1,6 @@
 """What workers do with one block of queries: load it, sum training rows for it, and finish it."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -106,9 +107,12 @@ def draft(steps: list[Step], block: Block, sums: Partial, internals: bool) -> Dr
     return Drafts(each, sums.files_read)
 
 
-def doubtful(block: Block, drafts: Drafts) -> Block:
+def doubtful(steps: list[Step], block: Block, drafts: Drafts) -> Block:
     return [
-        queries.subset(draft.doubtful) for queries, draft in zip(block, drafts.each, strict=True)
+        queries.subset(
+            draft.doubtful, cells.reach(step.fit, draft.least_mass) if step.grid else math.inf
+        )
+        for step, queries, draft in zip(steps, block, drafts.each, strict=True)
     ]
 
 

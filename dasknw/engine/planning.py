@@ -7,7 +7,7 @@ from typing import Any
 
 from dasknw.engine.routing import Step, Work, choose
 from dasknw.engine.tasks import CHUNK_ROWS, Assignment, assign, cut
-from dasknw.engine.training import Training, chunks_for, streams
+from dasknw.engine.training import Training, chunks_for, partitioned, streams
 from dasknw.model.fit import Fit, fits_for
 from dasknw.model.variables import Variables
 from dasknw.options import Regression
@@ -142,8 +142,8 @@ def make_plan(
         count = _rounded_up(
             count, min(math.ceil(executor.threads / (regions or 1)), 1 + queries.rows // 500)
         )
-    chunks, parts = chunks_for(queries, count, cached=False)
-    blocks = cut(chunks, parts) if parts == count else [(chunk,) for chunk in chunks]
+    chunks, _ = chunks_for(queries, count, cached=False)
+    blocks = [(chunk,) for chunk in chunks] if partitioned(queries) else cut(chunks, count)
 
     pair_seconds = sum(step.cost for step in steps if not step.grid) / 1e9
     tasks = min(math.ceil(pair_seconds / _TASK_SECONDS), _MOST_TASKS) // count or 1

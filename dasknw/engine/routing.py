@@ -152,7 +152,7 @@ def _search(fit: Fit, work: Work, crowding: Crowding) -> float:
 def _cheapest_cells(fit: Fit, work: Work, crowding: Crowding, earlier: list[Step]) -> Step:
     # A margin spares second passes. It is cheap in few dimensions, and with a cache a second
     # pass would have to read every old file.
-    margin = {1: 1e3, 2: 30, 3: 3}[fit.layout.axes] * (100 if work.cached else 1)
+    margin = {1: 3e3, 2: 1e3, 3: 100}[fit.layout.axes] * (10 if work.cached else 1)
     # With a cache the grid must not change as the data grows.
     orders = [16 if fit.layout.axes == 3 else 20] if work.cached else grid.ORDERS
     steps = [

@@ -83,7 +83,7 @@ class _Graph:
         )
         if plan.vouches:
             # Always in the graph, so that it is static. With no query in doubt, nothing is read.
-            doubtful = submit(passes.doubtful, block, drafts)
+            doubtful = submit(passes.doubtful, steps, block, drafts)
             sums = self._merged(
                 self._pass(self.assignments, "Checking", passes.sum_strictly, doubtful)
             )

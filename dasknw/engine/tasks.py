@@ -13,7 +13,7 @@ from dasknw.model.frame import Frame
 from dasknw.sources.base import Chunk
 
 CHUNK_ROWS = 1 << 20
-READ_ROWS = 1 << 17  # at a time, so that conversions stay in the processor's cache
+READ_ROWS = 1 << 16  # at a time, so that conversions stay in the processor's cache
 
 States = dict[int, Any]  # each has `merged`; the key is the position of the fit that it serves
 Item = TypeVar("Item")

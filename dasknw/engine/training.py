@@ -44,9 +44,14 @@ def streams(source: Source, executor: Executor, least_rows: int = _LEAST_ROWS) -
     return max(1, min(rounds * executor.threads, source.rows // least_rows))
 
 
+def partitioned(source: Source) -> bool:
+    """Say whether a source's chunks are the partitions of a collection, one for each task."""
+    return getattr(source, "one_chunk_per_task", False)
+
+
 def chunks_for(source: Source, tasks: int, cached: bool) -> tuple[Sequence[Chunk], int]:
     """Return chunks that so many tasks can share, and how many tasks they do call for."""
-    if getattr(source, "one_chunk_per_task", False):
+    if partitioned(source):
         return (chunks := source.chunks(CHUNK_ROWS)), len(chunks)
     # A cached chunk must be cut the same way every night.
     each = math.ceil(max(source.rows, 1) / tasks)

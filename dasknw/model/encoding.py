@@ -1,5 +1,6 @@
 """Turns batches of named columns into the rows that `shape` describes."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -21,10 +22,11 @@ class Queries:
     unseen: np.ndarray
     live: np.ndarray  # positions of the queries that some training row could bear on
     steps: np.ndarray | None = None  # see `Encoder.queries`
+    reach: float = math.inf  # bandwidths past which no row matters, if that is known already
 
-    def subset(self, positions: np.ndarray) -> "Queries":
+    def subset(self, positions: np.ndarray, reach: float) -> "Queries":
         flags = self.missing[positions], self.unseen[positions]
-        return Queries(self.rows[positions], *flags, np.arange(len(positions)))
+        return Queries(self.rows[positions], *flags, np.arange(len(positions)), None, reach)
 
     def within(self, windows: np.ndarray) -> "Queries":
         return replace(self, rows=np.hstack([self.rows, windows]))

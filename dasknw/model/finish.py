@@ -23,6 +23,7 @@ _NO_FREEDOM = 1e-9  # a smaller share of the mass left for residuals is lost in 
 class Draft:
     quantities: Quantities
     doubtful: np.ndarray  # positions of the queries to compute again, strictly
+    least_mass: float = 0.0  # that any of those is sure to have
 
     def mended(self, strict: "Draft") -> "Draft":
         quantities = {name: values.copy() for name, values in self.quantities.items()}
@@ -55,7 +56,11 @@ def finish(fit: Fit, queries: Queries, sums: Sums, vouch: bool, internals: bool)
     found["status"][:, queries.unseen] = results.UNSEEN_CATEGORY
     found["status"][:, queries.missing] = results.MISSING_FEATURE
     found["kernel_mass"][:, queries.missing] = np.nan
-    return Draft(found, queries.live[doubtful[queries.live]] if vouch else queries.live[:0])
+    if not doubtful.any():
+        return Draft(found, queries.live[:0])
+    again = queries.live[doubtful[queries.live]]
+    shift, slack, mass = sums.values[again][:, [SHIFT, SLACK, MASS]].T
+    return Draft(found, again, ((mass - slack) * np.exp2(shift.clip(-2000))).min(initial=np.inf))
 
 
 def columns(fit: Fit, queries: Queries, draft: Draft) -> results.Result:
@@ -164,12 +169,10 @@ class _Batch:
         slack = self.sums[SLACK] * (1 if self.tangents is None else 3**self.shape.degree)
         residual = np.maximum(self.high - prediction, prediction - self.low)
         error = solution.bound(slack, residual)
-        if self.shape.degree:
-            # Relative errors in the weights act only through the residuals.
-            leverage = np.sqrt(solution.influence[0] * self.sums[MASS])
-            error += EXP_ERRORS[self.shape.exp_degree] * leverage * (self.high - self.low)
-        share = 1.0 if self.shape.degree else 0.5
-        sure = (stable & (error <= share * tol * self.deviation)).all(axis=0)
+        # Relative errors in the weights act only through the residuals.
+        leverage = np.sqrt(solution.influence[0] * self.sums[MASS]) if self.shape.degree else 0.5
+        error += EXP_ERRORS[self.shape.exp_degree] * (self.high - self.low) * leverage
+        sure = (stable & (error <= tol * self.deviation)).all(axis=0)
         sure &= slack <= 20 * tol * self.sums[MASS]
         if fit.layout.squares:
             sure &= self.sums[SQUARE_SLACK] <= 40 * tol * self._design(0, squared=True)[0, 0]

@@ -60,8 +60,12 @@ def frame_for(variables: Variables, profile: Profile) -> Frame:
     deviation, origins = spread.deviation, {}
     for feature in variables.continuous:
         # A metric on raw features depends on where zero is.
-        whole = pa.types.is_integer(variables.types[feature.columns[0]]) and not variables.one_bandwidth
-        if feature.ticks_per_second or (whole and max(map(abs, profile.ranges[feature.columns[0]])) >= _EXACT_TICKS):
+        whole = (
+            pa.types.is_integer(variables.types[feature.columns[0]]) and not variables.one_bandwidth
+        )
+        if feature.ticks_per_second or (
+            whole and max(map(abs, profile.ranges[feature.columns[0]])) >= _EXACT_TICKS
+        ):
             ticks = raw_values(feature, profile.sample)[0]
             origins[feature.name] = round(np.median(ticks) / _EXACT_TICKS) * _EXACT_TICKS
     varied = deviation > 0

@@ -1,9 +1,13 @@
 """The innermost loops of cell summaries. `order` counts the powers kept along each axis."""
 
+import math
+
+from dasknw.model.shape import Layout
 from dasknw.routes.lanes import LANES, Index, Lanes, Memory, Variable, constant, loop
 
 CELL_TILE = 64  # rows at most
 _QUAD = 4  # orders are multiples of it
+_REGISTERS = 12  # that may hold running totals
 
 
 def _add_product(
@@ -16,20 +20,20 @@ def _add_product(
     depth: Index | int,
 ) -> None:
     """out[i, j] += the sum over k < depth of left[k * stride + i] * right[k, j], for i < height."""
-    widths = {4: [4], 8: [8], 12: [12], 16: [8, 8], 20: [12, 8], 24: [12, 12]}[order]
+    starts = range(0, order, _QUAD)
 
     def block(first: Index | int, lines: int) -> None:
-        spans = [(sum(widths[:i]), width) for i, width in enumerate(widths)]
-        for together in [spans] if lines * order <= 48 else [[span] for span in spans]:
-            cells = [(line, *span) for line in range(lines) for span in together]
-            totals = [Variable(constant(0, width)) for _, _, width in cells]
+        passes = math.ceil(lines * len(starts) / _REGISTERS)
+        for part in range(passes):
+            some = starts[part * len(starts) // passes : (part + 1) * len(starts) // passes]
+            totals = {(line, start): Variable(constant(0, _QUAD)) for line in range(lines) for start in some}
             with loop(0, depth) as k:
-                for (line, start, width), total in zip(cells, totals, strict=True):
-                    factor = left.each(k * stride + first + line, width)
-                    total.lanes = factor.fma(right.load(k * order + start, width), total.lanes)
-            for (line, start, width), total in zip(cells, totals, strict=True):
+                for (line, start), total in totals.items():
+                    factor = left.each(k * stride + first + line, _QUAD)
+                    total.lanes = factor.fma(right.load(k * order + start, _QUAD), total.lanes)
+            for (line, start), total in totals.items():
                 place = (first + line) * order + start
-                out.store(place, out.load(place, width) + total.lanes)
+                out.store(place, out.load(place, _QUAD) + total.lanes)
 
     with loop(0, height // _QUAD * _QUAD, _QUAD) as first:
         block(first, _QUAD)
@@ -51,21 +55,39 @@ def _store_powers(x: Lanes, order: int, out: Memory) -> None:
 
 
 def add_moments(
-    axes: int, order: int, channels: int, rows: Memory, count: Index, moments: Memory
+    layout: Layout,
+    order: int,
+    rows: Memory,
+    members: Memory,
+    count: Index,
+    cell: Memory,
+    moments: Memory,
 ) -> None:
-    """moments[c, i, j, k] += channel c * x^i y^j z^k. A row is local coordinates and channels."""
-    width = axes + channels
-    powers = [Memory.scratch(CELL_TILE * order) for _ in range(axes)]
+    """moments[c, i, j, k] += channel c * x^i y^j z^k, over the rows that `members` lists.
+
+    `cell` holds the centre and 2 / width of each axis. `members` must run on for another tile.
+    """
+    axes, channels = layout.axes, layout.channels
+    powers, values = (
+        [Memory.scratch(CELL_TILE * order) for _ in range(axes)],
+        Memory.scratch(CELL_TILE * channels),
+    )
     with loop(0, count) as row:
+        (rows + members.integer(row + CELL_TILE) * layout.width + layout.width // 2).prefetch()
+        record = rows + members.integer(row) * layout.width
         for axis, table in enumerate(powers):
-            _store_powers(rows.each(row * width + axis, _QUAD), order, table + row * order)
+            x = (record.each(axis, _QUAD) - cell.each(2 * axis, _QUAD)) * cell.each(
+                2 * axis + 1, _QUAD
+            )
+            _store_powers(x, order, table + row * order)
+        values.store(row * channels, record.load(layout.keys, channels))
     if axes == 1:
-        _add_product(moments, rows + axes, width, channels, powers[0], order, count)
+        _add_product(moments, values, channels, channels, powers[0], order, count)
         return
     left, planes = Memory.scratch(CELL_TILE * order), order ** (axes - 2)
     with loop(0, channels) as channel, loop(0, planes) as plane:
         with loop(0, count) as row:
-            factor = rows.each(row * width + axes + channel, _QUAD)
+            factor = values.each(row * channels + channel, _QUAD)
             if axes == 3:
                 factor = factor * powers[0].each(row * order + plane, _QUAD)
             for start in range(0, order, _QUAD):

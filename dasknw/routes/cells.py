@@ -25,7 +25,7 @@ from dasknw.routes.compiler import (
     compiled,
     inlined,
 )
-from dasknw.routes.distinct import distinct
+from dasknw.routes.distinct import distinct, within
 from dasknw.routes.grid import FARTHEST_CELL, Grid, translations
 from dasknw.routes.lanes import LANES
 from dasknw.routes.pairs import Summer
@@ -68,6 +68,15 @@ def radius(fit: Fit) -> float:
     return math.sqrt(2 * math.log(100 * rows * 10.0**fit.shape.order / fit.leeway))
 
 
+def reach(fit: Fit, mass: float) -> float:
+    """Return the bandwidths past which no row matters to a strict sum of at least this mass."""
+    if not mass > 1e-20:
+        return math.inf
+    weight = fit.spread.weight[0].sum() / fit.encoder.frame.weight_unit
+    growth = 20.0**fit.shape.order
+    return math.sqrt(2 * math.log(max(weight / mass, 1) * growth * 100 / fit.strict().leeway))
+
+
 def reaches(fit: Fit, grid: Grid) -> list[int]:
     return [
         math.ceil(radius(fit) * h / width) for h, width in zip(fit.widths, grid.widths, strict=True)
@@ -87,6 +96,10 @@ def sums_from(fit: Fit, summary: Summary, queries: Queries) -> Sums:
     order = order if everyone else queries.live[order]
     if len(summary.keys):
         _from_moments(fit, summary, targets[ranking], counts, queries.rows, order, sums.values)
+        # `beyond` has charged each query for the loose rows that are out of its reach.
+        centres = (targets[ranking, -layout.axes :] + 0.5) * grid.widths
+        near = within(centres, summary.loose, radius(fit) * fit.widths + grid.widths)
+        order = order[np.repeat(near, counts)]
     # The order of cells keeps neighbours together, which is all that packs need.
     pairs = Summer(fit, "pruned", queries, sums, order)
     pairs.add(summary.loose)
@@ -109,9 +122,9 @@ def _from_moments(
         (kind, factor, math.inf if factor else 0, 0, 0)
         for kind, factor in zip(kinds, factors, strict=True)
     ]
-    reach, links, tables, before = reaches(fit, grid), [], [], None
+    spans, links, tables, before = reaches(fit, grid), [], [], None
     for axis, carried in enumerate(streams(fit.shape)):
-        levels.append((AXIS, 0, reach[axis], len(links), len(links) + len(carried)))
+        levels.append((AXIS, 0, spans[axis], len(links), len(links) + len(carried)))
         needed = list(dict.fromkeys((stream.power, stream.degrees[-1]) for stream in carried))
         for stream in carried:
             parent = (
@@ -122,12 +135,12 @@ def _from_moments(
             links.append((parent, len(tables) + needed.index((stream.power, stream.degrees[-1]))))
         width = grid.widths[axis] / fit.widths[axis]
         tables += [
-            (axis, p, *translations(grid.order, width, max(reach), p, degree))
+            (axis, p, *translations(grid.order, width, max(spans), p, degree))
             for p, degree in needed
         ]
         before = carried
     matrices = np.array([matrix.reshape(len(matrix), -1) for _, _, matrix, _ in tables])
-    limits = np.zeros((layout.axes, 2 * max(reach) + 1, _BOUNDS))
+    limits = np.zeros((layout.axes, 2 * max(spans) + 1, _BOUNDS))
     for axis, power, _, found in tables:
         span = limits[axis, :, 2 * power - 2 : 2 * power]
         np.maximum(span, found, out=span)
@@ -141,10 +154,9 @@ def _from_moments(
     weights = np.zeros((len(keys), _BOUNDS))
     weights[:, 0] = summary.moments[:, 0]
     weights[:, 2] = summary.moments[:, (layout.channels - 1) * size] * layout.squares
-    cut = radius(fit)
-    beyond = (
-        weights.sum(axis=0)[::2] * np.exp(-cut * cut * np.array([0.5, 1])) * cut**fit.shape.order
-    )
+    cut, loose = radius(fit), summary.loose[:, layout.keys :].sum(axis=0)
+    totals = weights.sum(axis=0)[::2] + np.array([loose[0], loose[-1] * layout.squares])
+    beyond = totals * np.exp(-cut * cut * np.array([0.5, 1])) * cut**fit.shape.order
     _carry(
         summary.moments, weights, keys, ranks, np.argsort(ranks[0]),
         np.array(levels, float), np.array(links), matrices, limits, beyond,
@@ -223,11 +235,11 @@ def _carry(
         while target and targets[target, shared] == targets[target - 1, shared]:
             shared += 1
         for level in range(shared, depth):
-            key, reach, kind = targets[target, level], levels[level, REACH], levels[level, KIND]
+            key, span, kind = targets[target, level], levels[level, REACH], levels[level, KIND]
             first, end = int(levels[level, FIRST]), int(levels[level, END])
-            low = _first_from(keys, members[level], sizes[level], level, key - reach)
+            low = _first_from(keys, members[level], sizes[level], level, key - span)
             high = _first_from(
-                keys, members[level], sizes[level], level, np.nextafter(key + reach, np.inf)
+                keys, members[level], sizes[level], level, np.nextafter(key + span, np.inf)
             )
             if kind == AXIS and not abs(key) < FARTHEST_CELL / 2:
                 high = low

@@ -39,21 +39,28 @@ _log = logging.getLogger("dasknw")
 def compiled(function: Callable[Parameters, Returned]) -> Callable[Parameters, Returned]:
     """Compile a serial function that releases the GIL, for the types that it is annotated with."""
 
-    def build(named: Callable[..., Any], cached: bool) -> Any:
-        hints = get_type_hints(function, include_extras=True)
-        scalars = {int: numba.int64, float: numba.float64, bool: numba.boolean}
-        signature = tuple(
-            scalars.get(hint) or hint.__metadata__[0]
-            for name, hint in hints.items()
-            if name != "return"
-        )
-        return numba.njit(signature, nogil=True, error_model="numpy", cache=cached)(named)
-
     @wraps(function)
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Returned:
-        return variant(function, (), build)(*args, **kwargs)
+        return specialised(function)(*args, **kwargs)
 
     return call
+
+
+@cache
+def specialised(function: Callable[..., Any], **constants: int) -> Callable[..., Any]:
+    """As `compiled`, with these values for some of the function's global constants."""
+    hints = get_type_hints(function, include_extras=True)
+    scalars = {int: numba.int64, float: numba.float64, bool: numba.boolean}
+    signature = tuple(
+        scalars.get(hint) or hint.__metadata__[0]
+        for name, hint in hints.items()
+        if name != "return"
+    )
+
+    def build(named: Callable[..., Any], cached: bool) -> Any:
+        return numba.njit(signature, nogil=True, error_model="numpy", cache=cached)(named)
+
+    return variant(function, tuple(constants.items()), build, True, **constants)
 
 
 _variants: dict[tuple, Any] = {}

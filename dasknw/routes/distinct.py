@@ -1,8 +1,13 @@
 """Numbers the distinct keys among rows, by hashing: cells of a grid, or identical features."""
 
+from itertools import product
+
 import numpy as np
 
-from dasknw.routes.compiler import FloatsIn, Indices, IndicesIn, Matrix, MatrixIn, compiled
+from dasknw.routes.compiler import FloatsIn, Indices, IndicesIn, Matrix, MatrixIn, specialised
+
+unsigned = np.uint64  # as an index, it needs no test for counting from the end
+SIZE = 0  # of a key. Short keys get code of their own, which is three times as quick.
 
 
 def distinct(
@@ -15,62 +20,66 @@ def distinct(
 
     A key is a row's values in `columns`, each floored to a count of `widths` where that is not 0.
     """
-    inverse = (
-        np.zeros(len(columns)) if widths is None else (widths > 0) / np.where(widths, widths, 1)
-    )
-    return _distinct(
-        rows, columns, inverse, np.empty((0, len(columns))) if known is None else known
-    )
+    size = len(columns)
+    inverse = np.zeros(size) if widths is None else (widths > 0) / np.where(widths, widths, 1)
+    known = np.empty((0, size)) if known is None else known
+    return specialised(_distinct, SIZE=size if size <= 3 else 0)(rows, columns, inverse, known)
 
 
-@compiled
 def _distinct(
     rows: MatrixIn, columns: IndicesIn, inverse: FloatsIn, known: MatrixIn
 ) -> tuple[Indices, Matrix]:
-    size, count = np.uint64(len(columns)), np.uint64(len(known))
-    numbers, keys = (
-        np.empty(len(rows), np.int64),
-        np.empty((len(known) + len(rows) + 1, len(columns))),
-    )
-    for index in range(count):
+    size = SIZE or len(columns)
+    total, one = len(known) + len(rows), unsigned(1)
+    numbers, keys = np.empty(len(rows), np.int64), np.empty((total, size))
+    for index in range(len(known)):
         for column in range(size):
             keys[index, column] = known[index, column]
-    bits, one = keys.view(np.uint64), np.uint64(1)
-    row, shift = np.uint64(0), np.uint64(54)
-    while row < len(rows):
-        while one << (np.uint64(64) - shift) < 8 * count + 8:
-            shift -= one
-        table = np.zeros(one << (np.uint64(64) - shift), np.uint32)  # a key's number, plus one
-        mask, stored, full = np.uint64(len(table) - 1), np.uint64(0), np.uint64(len(table) // 3)
-        # A larger table is filled from the stored keys first, then from where the rows left off.
-        while row < len(rows) and count < full:
-            candidate = stored if stored < count else count
-            if candidate == count:
-                for column in range(size):
-                    x = rows[row, np.uint64(columns[column])]
-                    keys[count, column] = (
-                        np.floor(x * inverse[column]) if inverse[column] else x
-                    ) + 0.0
-            mixed = np.uint64(0)
+    words = keys.view(np.uint64)
+    row, count, bits = unsigned(0), unsigned(len(known)), 12
+    while row < unsigned(len(rows)):
+        while 1 << bits < min(16 * np.int64(count), 4 * total):
+            bits += 1
+        table = np.zeros(1 << bits, np.uint32)  # a key's number, plus one
+        mask, full, stored = unsigned(len(table) - 1), unsigned(len(table) // 4), unsigned(0)
+        # A new table is filled from the keys so far, and then from where the rows left off.
+        while row < unsigned(len(rows)) and count <= full:
+            mixed = unsigned(0)
             for column in range(size):
-                word = bits[candidate, column]
-                mixed = (mixed ^ word ^ (word >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
-                mixed ^= mixed >> np.uint64(29)
-            slot = mixed * np.uint64(0xBF58476D1CE4E5B9) >> shift
+                if stored == count:
+                    x = rows[row, unsigned(columns[column])]
+                    x = np.floor(x * inverse[column]) if inverse[column] else x
+                    keys[stored, column] = x + 0.0  # -0 is 0
+                word = words[stored, column]
+                mixed = (mixed ^ word ^ (word >> unsigned(32))) * unsigned(0x9E3779B97F4A7C15)
+            mixed = (mixed ^ (mixed >> unsigned(29))) * unsigned(0xBF58476D1CE4E5B9)
+            slot = mixed >> unsigned(64 - bits)
             while table[slot]:
-                differences = np.uint64(0)
+                same = True
                 for column in range(size):
-                    differences |= bits[table[slot] - one, column] ^ bits[candidate, column]
-                if not differences:
+                    same &= words[table[slot] - one, column] == words[stored, column]
+                if same:
                     break
                 slot = (slot + one) & mask
+            replayed = stored < count
             if not table[slot]:
-                table[slot] = candidate + one
                 stored += one
-            if candidate == count:
+                table[slot] = stored
+            if not replayed:
                 numbers[row] = table[slot] - one
                 row, count = row + one, stored
     return numbers, keys[:count]
+
+
+def within(points: np.ndarray, marks: np.ndarray, radii: np.ndarray) -> np.ndarray:
+    """Say which points may lie within `radii` of a mark along every axis. None that does is missed."""
+    axes, sides = np.arange(len(radii)), radii * 1.001
+    cells = distinct(marks, axes, sides)[1]
+    around = cells[:, None] + np.array(list(product((-1.0, 0.0, 1.0), repeat=len(axes))))
+    known = distinct(around.reshape(-1, len(axes)), axes)[1]
+    numbers, keys = distinct(points, axes, sides, known)
+    # So far out, rounding can put neighbours more than one cell apart.
+    return ((np.arange(len(keys)) < len(known)) | (abs(keys) > 2.0**40).any(axis=1))[numbers]
 
 
 def merge_identical(rows: np.ndarray, keys: int) -> np.ndarray:

@@ -55,7 +55,9 @@ def widest(fit: Fit, order: int, margin: float) -> tuple[float, ...]:
     This only steers: each query's error is bounded afterwards. Widths have four significant
     bits, so that the centres of cells are exact.
     """
-    error = fit.leeway / margin * (30 if fit.shape.degree else 1)
+    error = max(
+        fit.leeway / margin * (100 if fit.shape.degree else 1), 3e-14
+    )  # else rounding rules
     bandwidths = min(4 * (error * math.sqrt(math.factorial(order)) / 4) ** (1 / order), 3.0)
     parts = [math.frexp(bandwidths * width) for width in fit.widths]
     return tuple(math.ldexp(math.floor(fraction * 16) / 16, power) for fraction, power in parts)

@@ -196,6 +196,17 @@ class Memory:
         """Return one element, in every lane."""
         return self.load(offset, 1).shuffled([0] * width)
 
+    def integer(self, offset: Index | int) -> Index:
+        """Read an element that holds an int64."""
+        emit = builder.get()
+        return Index(emit.load(emit.bitcast((self + offset).pointer, INTEGER.as_pointer())))
+
+    def prefetch(self) -> None:
+        emit, word = builder.get(), ir.IntType(32)
+        signature = ir.FunctionType(ir.VoidType(), [self.pointer.type, word, word, word])
+        function = cgutils.get_or_insert_function(emit.module, signature, "llvm.prefetch.p0")
+        emit.call(function, [self.pointer, word(0), word(3), word(1)])  # to read, soon, as data
+
     def __getitem__(self, row: Index | int) -> Lanes:
         return self.load(row * LANES)
 

@@ -10,7 +10,7 @@ from dasknw.model.encoding import Queries
 from dasknw.model.fit import Fit
 from dasknw.model.sums import Nearest, Sums
 from dasknw.routes import bounds, functions, products, proxies, tiles, tree, walks
-from dasknw.routes.distinct import merge_identical
+from dasknw.routes.distinct import merge_identical, within
 from dasknw.routes.lanes import LANES
 from dasknw.routes.routines import routine
 
@@ -22,7 +22,7 @@ class _Packed:
     """A block of queries, cut into packs of neighbours from one group."""
 
     def __init__(self, fit: Fit, queries: Queries, order: np.ndarray | None, near: bool) -> None:
-        self.fit, self.queries = fit, queries.rows
+        self.fit, self.queries, self.reach = fit, queries.rows, queries.reach
         if order is None:
             order, _ = tree.ordered(fit, queries.rows, queries.live, LANES if near else _UNSPLIT)
         self.order = order
@@ -66,6 +66,8 @@ class Summer(_Packed):
         self.route, self.state = route, start or Sums.empty(fit.shape, len(queries.rows))
 
     def add(self, rows: np.ndarray) -> None:
+        if self.reach < np.inf:
+            rows = rows.compress(within(rows, self.queries, self.reach * self.fit.widths), axis=0)
         if not len(rows) or not len(self.packs):
             return
         fit, shape = self.fit, self.fit.shape

@@ -7,7 +7,7 @@ import numpy as np
 from dasknw.model.shape import Layout
 from dasknw.routes import cell_tiles
 from dasknw.routes.cell_tiles import CELL_TILE
-from dasknw.routes.compiler import FloatsIn, IndicesIn, Matrix, MatrixIn, compiled
+from dasknw.routes.compiler import FloatsIn, Indices, IndicesIn, Matrix, MatrixIn, compiled
 from dasknw.routes.distinct import distinct
 from dasknw.routes.grid import FARTHEST_CELL, Grid
 from dasknw.routes.routines import at, call, routine
@@ -82,11 +82,10 @@ class Summariser:
         dense[:known] = True
         self._extend(keys[known:][dense[known:]])
         slots = np.where(dense, np.cumsum(dense) - 1, -1)
-        add = routine(cell_tiles.add_moments, layout.axes, self.grid.order, layout.channels)
-        widths = np.array(self.grid.widths)
-        self._loose.append(
-            _add_rows(rows, order, counts, slots, places, widths, layout.keys, self._moments, add)
-        )
+        add = routine(cell_tiles.add_moments, layout, self.grid.order)
+        order, widths = np.append(order, np.zeros(CELL_TILE, np.int64)), np.array(self.grid.widths)
+        loose = _add_rows(rows, order, counts, slots, places, widths, self._moments, add)
+        self._loose.append(rows.take(loose, axis=0))
 
 
 @compiled
@@ -104,34 +103,23 @@ def _add_rows(
     slots: IndicesIn,
     places: MatrixIn,
     widths: FloatsIn,
-    keys: int,
     moments: Matrix,
     add: int,
-) -> Matrix:
+) -> Indices:
     """Add each cell's rows to the moments in its slot. Return the rows of cells without one."""
-    axes, channels = len(widths), rows.shape[1] - keys
-    tile, sparse = np.empty((CELL_TILE, axes + channels)), 0
-    for cell in range(len(counts)):
-        sparse += counts[cell] * (slots[cell] < 0)
-    loose, stop = np.empty((sparse, rows.shape[1])), 0
+    geometry, loose = np.empty(2 * len(widths)), np.empty(len(rows), np.int64)
+    stop = sparse = 0
     for cell in range(len(counts)):
         start, stop = stop, stop + counts[cell]
         if slots[cell] < 0:
             for index in range(start, stop):
-                for column in range(rows.shape[1]):
-                    loose[len(loose) - sparse, column] = rows[order[index], column]
-                sparse -= 1
+                loose[sparse] = order[index]
+                sparse += 1
             continue
+        for axis in range(len(widths)):
+            geometry[2 * axis] = (places[cell, axis] + 0.5) * widths[axis]
+            geometry[2 * axis + 1] = 2 / widths[axis]
         for first in range(start, stop, CELL_TILE):
-            members = order[first : min(first + CELL_TILE, stop)].view(np.uint64)
-            for axis in range(axes):
-                centre, scale = (places[cell, axis] + 0.5) * widths[axis], 2 / widths[axis]
-                for index in range(len(members)):
-                    tile[index, axis] = (rows[members[index], axis] - centre) * scale
-            for channel in range(channels):
-                for index in range(len(members)):
-                    tile[index, np.uint64(axes + channel)] = rows[
-                        members[index], np.uint64(keys + channel)
-                    ]
-            call(add, at(tile), len(members), at(moments, slots[cell]), 0, 0)
-    return loose
+            count = min(CELL_TILE, stop - first)
+            call(add, at(rows), at(order, first), count, at(geometry), at(moments, slots[cell]))
+    return loose[:sparse]

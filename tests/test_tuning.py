@@ -251,9 +251,8 @@ def test_the_command_prints_a_line_for_the_job_file(tmp_path, capsys):
     train = wave(300).rename(columns={"x": 'my "x"'}).assign(flat=1.0)
     train.to_parquet(tmp_path / "train.parquet")
     job = tmp_path / "job.toml"
-    job.write_text(
-        """train = "train.parquet"\nquery = "not yet"\ntarget = "y"\nfeatures = ['my "x"', "flat"]\n"""
-    )
+    files = 'train = "train.parquet"\nquery = "not yet"\n'
+    job.write_text(files + """target = "y"\nfeatures = ['my "x"', "flat"]\n""")
     assert main(["tune", str(job)]) == 0
     text, notices = capsys.readouterr()
     assert "'flat' is constant" in notices

@@ -8,7 +8,7 @@ from dasknw.tuning.judge import Judge
 from dasknw.tuning.space import OCTAVE, Point
 
 _SWEEP = (-10, -7, -5, -3, -2, -1, 1, 2, 3.5)  # octaves
-_LADDER = (-12, -10, -8, -6, -4, -2, 2)
+_LADDER = (-12, -10, -8, -6, -4, -2, -1, 1, 2)
 _SETTLED = 1e-5  # a smaller gain in loss ends a descent
 _RIVAL_BASIN = 0.05  # how much higher a local minimum of the scan may be, and still be tried
 
@@ -16,7 +16,7 @@ _RIVAL_BASIN = 0.05  # how much higher a local minimum of the scan may be, and s
 def explore(judge: Judge) -> Point:
     """Scan the window's size from end to end, and descend from the best few local minima."""
     first, *others = _basins(judge)
-    if not judge.singly:
+    if not judge.affords(len(first)):
         return first
     best = judge.best(
         _descend(judge, _sweep(judge, first)), [_descend(judge, start) for start in others]
@@ -34,7 +34,8 @@ def refine(judge: Judge, guess: Point, wide: bool) -> Point:
     space = judge.space
     rivals = _probes(judge, guess, OCTAVE // 2)
     asleep = [index for index, axis in enumerate(space.axes) if axis.ignores(guess[index])]
-    if judge.singly:  # more rows may show an effect that fewer could not
+    # More rows may show an effect that fewer could not.
+    if judge.affords(len(guess) - len(asleep)):
         rivals += [space.moved(guess, index, space.start[index]) for index in asleep]
     if wide:
         centres = [guess] if len(asleep) < len(guess) else [space.start]
@@ -77,17 +78,16 @@ def _sweep(judge: Judge, point: Point) -> Point:
 
 
 def _probes(judge: Judge, point: Point, step: int) -> list[Point]:
-    space, awake = judge.space, _awake(judge, point)
-    near, far = (-step, step), (-step, step, -2 * step, 2 * step)
-    # Where passes are dear, each one looks further.
-    together = [space.widened(point, by) for by in far] if judge.caution else []
-    steps = far if judge.caution and len(awake) <= 2 else near
-    return together + [space.moved(point, i, point[i] + by) for i in awake for by in steps]
+    space, steps = judge.space, (-step, step)
+    # One axis alone may gain too little to stand out from the noise.
+    together = [space.widened(point, by) for by in steps] if judge.caution else []
+    singly = (space.moved(point, i, point[i] + by) for i in _awake(judge, point) for by in steps)
+    return [*together, *singly]
 
 
 def _awake(judge: Judge, point: Point) -> list[int]:
-    axes = judge.space.axes if judge.singly else []
-    return [index for index, axis in enumerate(axes) if not axis.ignores(point[index])]
+    awake = [index for index, axis in enumerate(judge.space.axes) if not axis.ignores(point[index])]
+    return awake if judge.affords(len(awake)) else []
 
 
 def _descend(judge: Judge, point: Point, finest: int = 1) -> Point:

@@ -7,7 +7,7 @@ from dasknw.tuning.criterion import Criterion, Score
 from dasknw.tuning.holdout import Holdout
 from dasknw.tuning.space import Point, Space
 
-_LOOSEST_TOL = 1e-3
+_FIRST_TOL = 1e-3
 _CHEAP_PAIRS = 1e6  # so few that the job's own `tol` costs nothing more
 _TIE = 1e-7
 _MOST_SCORES = 2_000
@@ -19,15 +19,21 @@ class Judge:
     """With `caution`, a rival must win by so many standard errors."""
 
     def __init__(
-        self, space: Space, holdout: Holdout, caution: float = 0, passes: float = math.inf
+        self,
+        space: Space,
+        holdout: Holdout,
+        caution: float = 0,
+        passes: float = math.inf,
+        tol: float = _FIRST_TOL,
     ) -> None:
         self.space, self.holdout, self.caution, self._passes = space, holdout, caution, passes
-        self.criterion = Criterion(holdout)
+        self.criterion, self._tol = Criterion(holdout), tol
         self.scores: dict[Point, Score] = {}
-        pairs, axes = holdout.train_rows * len(holdout.counts), len(space.axes)
-        self._tol = 0.0 if pairs < _CHEAP_PAIRS else _LOOSEST_TOL
-        # Whether to move axes one by one. Otherwise they move only together.
-        self.singly = axes <= 4 or (axes <= 100 and pairs * axes**2 <= _ROUND_WORK)
+        self._pairs = holdout.train_rows * len(holdout.counts)
+
+    def affords(self, axes: int) -> bool:
+        """Say whether so many axes may be moved one by one, and not only together."""
+        return axes <= 4 or (axes <= 100 and self._pairs * axes**2 <= _ROUND_WORK)
 
     @property
     def spent(self) -> bool:
@@ -43,15 +49,19 @@ class Judge:
         return [self.scores[point].loss for point in points]
 
     def _score(self, points: list[Point]) -> None:
-        update = {"tol": max(self._tol, self.space.base.tol)}
+        update = {"tol": max(self._tol * (self._pairs >= _CHEAP_PAIRS), self.space.base.tol)}
         candidates = [
             self.space.options(point, finite=self.holdout.in_memory).model_copy(update=update)
             for point in points
         ]
         scores = self.criterion.scores(candidates)
         self.scores |= zip(points, scores, strict=True)
-        # The engine's error must stay well below the errors that are being compared.
-        self._tol = min(self._tol, *(math.sqrt(score.unexplained) / 100 for score in scores))
+        self._tol = min(self._tol, self.harmless_tol)
+
+    @property
+    def harmless_tol(self) -> float:
+        """A bound on the engine's error that is far below the errors being compared."""
+        return min(math.sqrt(min(s.unexplained for s in self.scores.values())) / 50, 1e-2)
 
     def noise(self, one: Point, other: Point) -> float:
         return self.criterion.noise(self.scores[one], self.scores[other])

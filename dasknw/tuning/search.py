@@ -89,7 +89,7 @@ def _search(space: Space, holdout: Holdout) -> tuple[Judge, Point]:
 
     def step_up(larger: Holdout, passes: int, wide: bool) -> tuple[Judge, Point]:
         guess = space.grown(point, larger.train_rows / judge.holdout.train_rows)
-        careful = Judge(space, larger, _CAUTION, passes)
+        careful = Judge(space, larger, _CAUTION, passes, judge.harmless_tol)
         return careful, refine(careful, guess, wide)
 
     if holdout.train_rows < _HUGE_ROWS:
@@ -107,7 +107,7 @@ def _simplified(judge: Judge, point: Point) -> Point:
     the criterion, a feature also goes if its gain is small and within the noise.
     """
     space = judge.space
-    for index, axis in enumerate(space.axes if judge.singly else []):
+    for index, axis in enumerate(space.axes if judge.affords(len(point)) else []):
         if axis.kind == "neighbors":
             continue
         without = space.moved(point, index, axis.high)
@@ -154,7 +154,7 @@ def _curve(judge: Judge) -> list[dict[str, Any]]:
         for point, score in judge.scores.items():
             if math.isfinite(score.value):
                 lines[point[:index] + point[index + 1 :]].append((point[index], score.value))
-        long = [sorted(line) for line in lines.values() if max(line)[0] - min(line)[0] > OCTAVE]
+        long = [sorted(line) for line in lines.values() if max(line)[0] - min(line)[0] >= OCTAVE]
         best = min(long, key=lambda line: (len(line) < 4, min(s for _, s in line)), default=[])
         for value, error in {axis.value(at): error for at, error in best}.items():
             curve.append(

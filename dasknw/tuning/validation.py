@@ -101,7 +101,7 @@ def _forward(variables: Variables, clock: str, sample: Sample) -> Validation | N
     if not span:
         return None
     step = min(_DAY, span / 10) if sort_of(variables.types[clock]) in TIMES else span / 100
-    end = np.quantile(times, 0.999, method="higher")
+    end = times[times <= np.quantile(times, 0.99) + span].max()  # not a placeholder such as 9999
     mark = partial(_steps, clock, end, step)
     steps = mark(sample.columns)
     first = max(np.quantile(steps, 0.5, method="higher"), steps[steps > steps.min()].min())

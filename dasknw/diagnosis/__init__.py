@@ -1,0 +1,1 @@
+"""Says whether local regression suits the data."""

@@ -10,6 +10,7 @@ from dasknw.engine.executors import Progress
 from dasknw.engine.training import Training, survey
 from dasknw.model.variables import Variables
 from dasknw.options import Job
+from dasknw.report.file import check_place
 from dasknw.sources.parquet import ParquetSource
 
 SMALL_ROWS = 2_000  # up to here, threads cost more than they save
@@ -39,15 +40,20 @@ class Inputs:
             self.variables.check_queries(self.queries.schema)
             self.files = self.files + self.queries.files
         check_overlap(job, self.files)
+        if job.report:
+            check_place(job.report, job.storage_options)
         check_freshness(job, self.train.newest)
 
     @contextmanager
     def surveyed(
-        self, progress: Progress | None, written: Sequence[str] = ()
+        self, progress: Progress | None, written: Sequence[str] = (), whole: bool = False
     ) -> Iterator[Training]:
-        """Survey the training rows on an executor whose workers must also see `written`."""
-        job, cache = self.job, None
-        if job.cache:
+        """Survey the training rows on an executor whose workers must also see `written`.
+
+        `whole` keeps the rows that the job's queries cannot reach, and leaves its cache alone.
+        """
+        job, cache, queries = self.job, None, None if whole else self.queries
+        if job.cache and not whole:
             from dasknw.engine.cache import Cache
 
             cache = Cache(job.cache, job.storage_options)
@@ -58,4 +64,4 @@ class Inputs:
             storage_options=job.storage_options,
             small=self.train.rows + (self.queries.rows if self.queries else 0) <= SMALL_ROWS,
         ) as executor:
-            yield survey(self.train, job.regression, executor, cache=cache, queries=self.queries)
+            yield survey(self.train, job.regression, executor, cache=cache, queries=queries)

@@ -3,7 +3,7 @@
 import datetime as dt
 import time
 from collections import Counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dasknw.batch.dates import on_date
 from dasknw.batch.inputs import Inputs
@@ -12,6 +12,7 @@ from dasknw.batch.parts import PartWriter
 from dasknw.batch.progress import show_progress
 from dasknw.batch.publishing import open_publication
 from dasknw.batch.record import FORMAT, Record, describe_options, plain, versions
+from dasknw.batch.report import write_report
 from dasknw.engine.executors import Progress
 from dasknw.engine.memory import peak_bytes
 from dasknw.engine.planning import make_plan
@@ -21,6 +22,9 @@ from dasknw.errors import InputError
 from dasknw.model.results import STATUSES, result_names
 from dasknw.options import Job, Regression
 from dasknw.sources.parquet import ParquetSource
+
+if TYPE_CHECKING:
+    from dasknw.tuning.holdout import Holdout
 
 
 def score(job: JobFile = None, **options: Any) -> Record:
@@ -63,7 +67,7 @@ def run(job: Job, progress: Progress | None = None) -> Record:
     with open_publication(str(job.output), job.storage_options) as publication:
         with inputs.surveyed(progress, [publication.staging]) as training:
             clock.lap("survey")
-            regression, tuning = _tuned(training, job.regression)
+            regression, tuning = tuned(training, job.regression)
             clock.lap("tune")
             work = make_plan(training, [regression], queries)
             sink = PartWriter(
@@ -95,7 +99,9 @@ def run(job: Job, progress: Progress | None = None) -> Record:
             "peak_memory": {"client": peak_bytes(), **workers_peaks},
             "versions": versions(),
         }
-        return publication.commit([part.name for part in outcome.values], plain(record))
+        record = publication.commit([part.name for part in outcome.values], plain(record))
+    write_report("score", inputs, regression, record, progress)
+    return record
 
 
 def _open(job: Job) -> tuple[Inputs, ParquetSource]:
@@ -117,15 +123,17 @@ def _needs_tuning(training: Training, options: Regression) -> bool:
     return None in training.variables.bandwidths(options).values() or options.neighbors == "auto"
 
 
-def _tuned(training: Training, options: Regression) -> tuple[Regression, dict[str, Any] | None]:
+def tuned(
+    training: Training, options: Regression, holdout: "Holdout | None" = None
+) -> tuple[Regression, dict[str, Any] | None]:
     """Return the options with every "auto" resolved, and how that was judged."""
     if not _needs_tuning(training, options):
         return options, None
     from dasknw.tuning.search import choose
 
-    choice = choose(training, options)
-    judged = {"validation": choice.validation, "score": choice.score, "notices": choice.notices}
-    return choice.options, judged
+    choice = choose(training, options, holdout)
+    judged = ("validation", "score", "curve", "notices")
+    return choice.options, {name: getattr(choice, name) for name in judged}
 
 
 def _fit(training: Training, options: Regression, queries: ParquetSource) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from dasknw.batch.inputs import Inputs
 from dasknw.batch.jobs import JobFile, load_job
 from dasknw.batch.progress import show_progress
 from dasknw.batch.record import describe_options, plain
+from dasknw.batch.report import write_report
 from dasknw.tuning.search import choose
 
 
@@ -22,7 +23,7 @@ def tune(job: JobFile = None, **options: Any) -> dict[str, Any]:
     inputs = Inputs(dated.model_copy(update={"query": ()}))
     with show_progress() as progress, inputs.surveyed(progress) as training:
         choice = choose(training, dated.regression)
-    return plain(
+    facts = plain(
         {
             "bandwidth": choice.bandwidth,
             "neighbors": choice.neighbors,
@@ -37,3 +38,6 @@ def tune(job: JobFile = None, **options: Any) -> dict[str, Any]:
             "seconds": round(time.perf_counter() - started, 3),
         }
     )
+    with show_progress() as progress:
+        write_report("tune", inputs, choice.options, facts, progress)
+    return facts

@@ -9,12 +9,12 @@ Facts = Mapping[str, Any]
 
 
 def score(record: Facts) -> str:
-    return _lines(
+    return table(
         f"Scored {record['query_rows']:,} rows in {record['seconds']['total']:.1f} s.",
         {
             "result": record["options"]["output"],
             "status": _counts(record["status"]),
-            **_fit(record),
+            **fit_rows(record),
             "route": record["route"],
         },
     )
@@ -23,7 +23,7 @@ def score(record: Facts) -> str:
 def plan(facts: Facts) -> str:
     rows = {
         "queries": f"{facts['query_rows']:,} rows",
-        **_fit(facts),
+        **fit_rows(facts),
         "route": f"{facts['route']}: {facts['reason']}",
         "tasks": f"{facts['tasks']:,}",
         "memory": f"{facts['memory_bytes'] / 2**20:,.0f} MiB",
@@ -32,7 +32,7 @@ def plan(facts: Facts) -> str:
     }
     if facts["tunes"]:
         rows["tuning"] = "a run tunes first; this plan uses a rule of thumb and omits that time"
-    return _lines("The job and its files are in order.", rows)
+    return table("The job and its files are in order.", rows)
 
 
 def backfill(dates: Facts) -> str:
@@ -49,12 +49,13 @@ def demo(facts: Facts) -> str:
         *(f"  {hour}" + "".join(f"{delay:5.0f}" for delay in row) for hour, row in surface.items()),
         "It describes that year, and is no forecast. Data: nycflights13, Hadley Wickham, CC0.",
         "",
+        f"See the whole surface in a browser: {facts['options']['report']}",
         f"Edit the job file and run it again: dasknw score {shlex.quote(facts['job'])}",
     ]
     return "\n".join(lines)
 
 
-def _fit(facts: Facts) -> dict[str, Any]:
+def fit_rows(facts: Facts) -> dict[str, Any]:
     widths = facts["bandwidth"].items()
     return {
         "training": f"{facts['train_rows']:,} rows",
@@ -64,7 +65,7 @@ def _fit(facts: Facts) -> dict[str, Any]:
     }
 
 
-def _lines(headline: str, rows: Facts) -> str:
+def table(headline: str, rows: Facts) -> str:
     return "\n".join([headline, *(f"  {name:<10} {text}" for name, text in rows.items() if text)])
 
 

@@ -1,0 +1,45 @@
+"""Says whether local regression suits a job's data."""
+
+from typing import Any
+
+from dasknw.batch.dates import on_date
+from dasknw.batch.inputs import Inputs
+from dasknw.batch.jobs import JobFile, load_job
+from dasknw.batch.progress import show_progress
+from dasknw.batch.record import describe_options, plain
+from dasknw.batch.report import write_report
+from dasknw.batch.score import tuned
+from dasknw.diagnosis.findings import examine
+from dasknw.tuning.holdout import Holdout
+
+
+def diagnose(job: JobFile = None, **options: Any) -> dict[str, Any]:
+    """Return a `verdict`, `warnings`, `holdout_rmse` beside simpler methods, and the reasons.
+
+    It takes what `score` takes, and needs no `output`. It first tunes what is "auto". If the job
+    has a `query`, it also says how well the training rows surround the queries.
+    """
+    dated = on_date(load_job(job, **options))
+    inputs, regression = Inputs(dated), dated.regression
+    with show_progress() as progress:
+        with inputs.surveyed(progress, whole=True) as training:
+            # AICc holds no row out, so it can choose bandwidths but cannot compare methods.
+            aicc = regression.validation == "aicc"
+            judging = regression.model_copy(update={"validation": None}) if aicc else regression
+            holdout = Holdout(training, judging)
+            regression, tuning = tuned(training, regression, None if aicc else holdout)
+            findings = examine(training, regression, holdout, inputs.queries)
+        variables = training.variables
+        facts = plain(
+            findings
+            | {
+                "bandwidth": variables.spell(variables.bandwidths(regression)),
+                "neighbors": regression.neighbors,
+                "tuning": tuning,
+                "train_rows": training.rows,
+                "skipped_rows": training.skipped,
+                "options": describe_options(dated),
+            }
+        )
+        write_report("diagnose", inputs, regression, facts, progress)
+    return facts

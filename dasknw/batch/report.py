@@ -1,0 +1,41 @@
+"""Writes a job's report, after its real work is safe."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from dasknw.batch.inputs import Inputs
+from dasknw.engine.executors import Progress
+from dasknw.options import Regression
+from dasknw.report.file import write
+from dasknw.sources.storage import redact
+
+log = logging.getLogger("dasknw")
+
+
+def write_report(
+    command: str,
+    inputs: Inputs,
+    options: Regression,
+    facts: Mapping[str, Any],
+    progress: Progress | None,
+) -> None:
+    """Draw the fit for these resolved options. A failure is only a warning."""
+    job = inputs.job
+    if not job.report:
+        return
+    try:
+        from dasknw.report.page import render
+        from dasknw.report.slices import slices
+
+        with inputs.surveyed(progress, whole=True) as training:
+            drawn = slices(training, options)
+        write(job.report, job.storage_options, render(command, facts, drawn))
+    except Exception as error:
+        message = (
+            f"The work is done, but the report {job.report} was not written. "
+            f"{type(error).__name__}: {error}"
+        )
+        log.warning("%s", redact(message, job.storage_options))
+    else:
+        log.info("Wrote the report %s", redact(job.report, job.storage_options))

@@ -1,0 +1,66 @@
+"""The result of `dasknw diagnose`, for people."""
+
+import textwrap
+
+from dasknw.cli.summaries import Facts, fit_rows, table
+
+_METHODS = {
+    "kernel": "kernel regression",
+    "nearest_neighbor": "nearest row",
+    "linear": "least squares",
+    "mean": "mean",
+}
+_MOST_SPANS = 8
+
+
+def summary(facts: Facts) -> str:
+    parts = [table("Data", fit_rows(facts)), _sparsity(facts)]
+    for name, found in (facts.get("targets") or {facts["options"]["target"][0]: facts}).items():
+        heading = f"Held-out RMSE of {name} ({facts['held_out']:,} rows, {facts['validation']})"
+        errors = (f"  {_METHODS[m]:<18} {e:.4g}" for m, e in found["holdout_rmse"].items())
+        parts += ["\n".join([heading, *errors]), _tradeoff(found["bias_variance"], facts)]
+    words = [f"Verdict: {facts['verdict']}", *(f"Warning: {w}" for w in facts["warnings"])]
+    return "\n\n".join([*parts, "\n".join(map(_wrapped, words))])
+
+
+def _sparsity(facts: Facts) -> str:
+    window, spacing, support = facts["window"], facts["spacing"], facts["support"]
+    rows = {"window": f"holds r = {100 * window['share_of_rows']:.3g}% of the rows"}
+    if window["dimensions"]:
+        spans = [f"{span:.1%} of {name}" for name, span in window["span"].items()]
+        rows |= {
+            "spans": ", ".join(spans[:_MOST_SPANS]) + ", ..." * (len(spans) > _MOST_SPANS),
+            "if uniform": f"r^(1/p) = {window['uniform_span']:.1%}, "
+            f"with p = {window['dimensions']}",
+            "to halve": f"{window['rows_to_halve']:,} rows",
+        }
+    if spacing["nearest_row"] is not None:
+        rows |= {
+            "nearest": f"row lies {spacing['nearest_row']:.3g} away (median); at the centre of a "
+            f"uniform ball, {spacing['uniform_nearest_row']:.3g}",
+            "density": f"N^(1/p) = {spacing['density']:,.1f} rows along each axis, "
+            f"with p = {spacing['dimensions']}",
+        }
+    if support["near_edge"] is not None:
+        rows["near edge"] = f"{support['near_edge']:.1%} of the {support['of']}"
+    rows["no support"] = f"{support['unsupported']:.1%} of the {support['of']}"
+    return table("Sparsity", rows)
+
+
+def _tradeoff(split: Facts, facts: Facts) -> str:
+    setting = "neighbors" if facts["neighbors"] else "bandwidth"
+    return "\n".join(
+        [
+            f"Mean squared error beyond the noise of {split['noise']:.4g}",
+            f"  {setting:<10} {'bias^2':>10} {'variance':>10}",
+            *(
+                f"  x {at['multiple']:<8g} {at['squared_bias']:>10.3g} {at['variance']:>10.3g}"
+                for at in split["curve"]
+            ),
+            _wrapped(f"  {split['method']}"),
+        ]
+    )
+
+
+def _wrapped(text: str) -> str:
+    return textwrap.fill(text, 96, subsequent_indent="  ")

@@ -1,0 +1,53 @@
+"""The whole diagnosis of one regression, as plain values."""
+
+from typing import Any
+
+from dasknw.diagnosis import rivals, sparsity, tradeoff, verdict
+from dasknw.diagnosis.trial import Trial
+from dasknw.engine.training import Training
+from dasknw.options import Regression
+from dasknw.sources.base import Source
+from dasknw.tuning.holdout import Holdout
+
+
+def examine(
+    training: Training, options: Regression, holdout: Holdout, queries: Source | None
+) -> dict[str, Any]:
+    """`options` hold no "auto". The first target's errors are also given at the top level."""
+    trial = Trial(holdout, options)
+    ladder, nearest = tradeoff.ladder(trial), rivals.nearest_neighbor(trial)
+    linear, mean = rivals.plane_and_mean(trial)
+    methods = {
+        "kernel": trial.stacked(ladder[1]),
+        "nearest_neighbor": trial.stacked(nearest),
+        "linear": linear,
+        "mean": mean,
+    }
+    window, spacing = sparsity.window(training, trial, ladder[1]), sparsity.spacing(trial, nearest)
+    support = sparsity.support(training, trial, ladder[1], queries)
+
+    targets, verdicts, warnings = {}, [], []
+    for index, name in enumerate(options.target):
+        scorer = trial.scorer(index, mean[index])
+        squares = {method: scorer.squares(values[index]) for method, values in methods.items()}
+        errors = {method: scorer.average(values) for method, values in squares.items()}
+        rungs = {m: scorer.squares(trial.stacked(result)[index]) for m, result in ladder.items()}
+        targets[name] = {
+            "holdout_rmse": {method: error**0.5 for method, error in errors.items()},
+            "bias_variance": tradeoff.split(trial, index, scorer, ladder, errors["linear"]),
+        }
+        said, warned = verdict.compare(scorer, squares, rungs, options, spacing["dimensions"])
+        prefix = f"{name}: " if len(options.target) > 1 else ""
+        verdicts.append(prefix + said)
+        warnings += [prefix + warning for warning in warned]
+    return {
+        "verdict": " ".join(verdicts),
+        "warnings": warnings + verdict.on_sparsity(window, support),
+        **targets[options.target[0]],
+        **({"targets": targets} if len(targets) > 1 else {}),
+        "validation": holdout.validation.name,
+        "held_out": int(trial.counts.sum()),
+        "window": window,
+        "spacing": spacing,
+        "support": support,
+    }

@@ -1,0 +1,123 @@
+"""The methods that kernel regression has to beat. Each is a special case of it."""
+
+import math
+
+import numpy as np
+
+from dasknw.diagnosis.trial import Trial
+from dasknw.diagnosis.units import raw_unit
+from dasknw.model.profile import raw_values
+from dasknw.model.results import Result
+from dasknw.model.units import SECONDS
+from dasknw.model.variables import MAX_COEFFICIENTS, Feature
+from dasknw.tuning.marked import MARK
+from dasknw.tuning.sample import hashes
+
+_EUCLIDEAN = {"metric": "euclidean", "p": None}
+_AMPLE_ROWS = 50  # for each coefficient: then leaving one row out hardly moves a plane
+
+
+def dimensions(trial: Trial, features: list[Feature]) -> int:
+    return sum(name in trial.sample for feature in features for name in feature.columns)
+
+
+def nearest_neighbor(trial: Trial) -> Result:
+    """1-NN, in units that would make a uniform ball of rows the unit ball.
+
+    Labels must match where the kernel weighs a mismatch less than half, and are otherwise ignored.
+    """
+    variables, widths = trial.variables, trial.variables.bandwidths(trial.options)
+    stretch = math.sqrt(dimensions(trial, variables.continuous) + 2)
+    for feature in variables.features:
+        if not feature.continuous:
+            widths[feature.name] = float((widths[feature.name] or 0) >= 0.5)
+            continue
+        columns = [trial.sample[name] for name in feature.columns if name in trial.sample]
+        spreads = [
+            (c % (feature.period * raw_unit(feature)) if feature.period else c).std()
+            for c in columns
+        ]
+        spread = math.hypot(*spreads) / math.sqrt(len(spreads) or 1)
+        widths[feature.name] = stretch * spread / raw_unit(feature) or math.inf
+    update = {
+        "kernel": "uniform",
+        "neighbors": 1,
+        "degree": 0,
+        "bandwidth": variables.spell(widths),
+    }
+    return trial.predict([trial.options.model_copy(update=update | _EUCLIDEAN)])[0]
+
+
+def plane_and_mean(trial: Trial) -> tuple[np.ndarray, np.ndarray]:
+    """Return least squares on the continuous columns, and the mean: (targets, held-out rows).
+
+    Rows that are predicted from the same training rows share a plane. So only one of them is
+    asked, and its slopes serve the others.
+    """
+    options, columns = trial.options, _independent(trial.sample)
+    roles = {"categorical": (), "ordinal": {}, "periodic": {}, "geo": (), "features": columns}
+    flat = options.model_copy(
+        update=(roles if columns else {})
+        | _EUCLIDEAN
+        | {"kernel": "gaussian", "neighbors": None, "degree": 0}
+    )
+    names = columns or [feature.name for feature in trial.variables.features]
+    mean = flat.model_copy(update={"bandwidth": dict.fromkeys(names, math.inf)})
+    plane = mean.model_copy(update={"degree": 1, "gradient": True}) if columns else mean
+
+    values = _values(trial, columns)
+    coefficients = len(columns) + 1
+    shared = (
+        trial.holdout.validation.name in ("loo", "copies")
+        and trial.group_rows >= _AMPLE_ROWS * coefficients
+    )
+    asked, twin = _representatives(trial, values, shared)
+    planes, means = trial.predict([plane, mean], asked)
+    linear, constant = (trial.stacked(result)[:, twin] for result in (planes, means))
+    for name, column in values.items():
+        slopes = np.nan_to_num(trial.stacked(planes, f"gradient_{name}"))
+        linear = linear + slopes[:, twin] * (column - column[asked][twin])
+    if shared:
+        # A row then had a say in its own fit. Its average leverage undoes that.
+        linear = linear + (linear - trial.targets) * coefficients / trial.group_rows
+        constant = constant + (constant - trial.targets) / trial.group_rows
+    return linear, constant
+
+
+def _independent(sample: dict[str, np.ndarray]) -> tuple[str, ...]:
+    """Leave out the columns that follow from others, since no plane would be unique."""
+    from scipy.linalg import qr
+
+    if not sample:
+        return ()
+    scaled = np.array([(values - values.mean()) / values.std() for values in sample.values()])
+    triangle, order = qr(scaled.T, mode="r", pivoting=True)
+    sizes = abs(np.diag(triangle))
+    rank = min((sizes > 1e-4 * sizes[0]).sum(), MAX_COEFFICIENTS - 1)
+    return tuple(name for at, name in enumerate(sample) if at in order[:rank])
+
+
+def _values(trial: Trial, names: tuple[str, ...]) -> dict[str, np.ndarray]:
+    """Return these columns of the held-out rows, in the units of their slopes."""
+    return {
+        name: values / (SECONDS["d"] if feature.is_date else feature.ticks_per_second or 1)
+        for feature in trial.variables.continuous
+        for name, values in zip(feature.columns, raw_values(feature, trial.columns), strict=True)
+        if name in names
+    }
+
+
+def _representatives(
+    trial: Trial, values: dict[str, np.ndarray], shared: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the most central row of each plane, and for each row which of those is its own."""
+    options = trial.options
+    forward = trial.holdout.validation.name == "forward"  # its marks replace `past_only`
+    parting = [*options.by, *([options.past_only] if options.past_only and not forward else [])]
+    keys = [hashes(trial.variables, trial.columns, parting)]
+    if not shared:
+        keys.append(np.asarray(trial.columns[MARK]).view(np.uint64))
+    offsets = (abs(v - np.median(v)) / (v.std() or 1) for v in values.values())
+    order = sum(offsets, np.zeros(len(trial.counts))).argsort()
+    _, firsts, twins = np.unique(np.transpose(keys)[order], True, True, axis=0)
+    return order[firsts], twins.ravel()[order.argsort()]

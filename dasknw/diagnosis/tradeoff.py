@@ -1,0 +1,66 @@
+"""Splits the held-out error into noise, squared bias and variance, across bandwidths."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from dasknw.diagnosis.trial import Scorer, Trial
+from dasknw.model.results import Result
+from dasknw.options import Regression
+from dasknw.options.regression import MAX_NEIGHBORS
+
+MULTIPLES = (0.25, 0.5, 0.7, 1.0, 1.4, 2.0, 4.0)
+METHOD = (
+    "A prediction sum(l y) misses a new row by noise * (1 + sum(l^2)) + bias^2, in mean square. "
+    "Noise is the least value of error / (1 + sum(l^2)) at any of these bandwidths, or the error "
+    "of least squares if that is less. Variance is noise * sum(l^2), and squared bias is the rest. "
+    "Bias that no bandwidth here removes is counted as noise."
+)
+
+
+def ladder(trial: Trial) -> dict[float, Result]:
+    """Predict with each multiple of the bandwidths, or of the neighbours, in one pass."""
+    options = trial.options.model_copy(update={"interval": 0.95})
+    widths = trial.variables.bandwidths(options)
+    windowed = any(widths[feature.name] != math.inf for feature in trial.variables.continuous)
+    multiples = MULTIPLES if windowed else (1.0,)
+    results = trial.predict([_widened(trial, options, multiple) for multiple in multiples])
+    return dict(zip(multiples, results, strict=True))
+
+
+def _widened(trial: Trial, options: Regression, multiple: float) -> Regression:
+    if options.neighbors:
+        neighbors = min(math.ceil(int(options.neighbors) * multiple), MAX_NEIGHBORS)
+        return options.model_copy(update={"neighbors": neighbors})
+    widths = trial.variables.bandwidths(options)
+    widths |= {f.name: (widths[f.name] or 0) * multiple for f in trial.variables.continuous}
+    return options.model_copy(update={"bandwidth": trial.variables.spell(widths)})
+
+
+def split(
+    trial: Trial, index: int, scorer: Scorer, results: Mapping[float, Result], ceiling: float
+) -> dict:
+    """Return the parts of one target's error. Its noise is known to be at most `ceiling`."""
+    squares = {m: scorer.squares(trial.stacked(r)[index]) for m, r in results.items()}
+    gains = {m: _noise_gain(trial, r)[index] for m, r in results.items()}
+    noise = min(ceiling, *(scorer.average(squares[m] / (1 + gains[m])) for m in results))
+    curve = []
+    for multiple in results:
+        error = scorer.average(squares[multiple])
+        variance = min(noise * scorer.average(gains[multiple]), max(error - noise, 0))
+        bias = max(error - noise - variance, 0)
+        curve.append(
+            {"multiple": multiple, "error": error, "squared_bias": bias, "variance": variance}
+        )
+    return {"method": METHOD, "noise": noise, "curve": curve}
+
+
+def _noise_gain(trial: Trial, result: Result) -> np.ndarray:
+    """Return sum(l^2) for each prediction sum(l y)."""
+    with np.errstate(all="ignore"):
+        gain = (trial.stacked(result, "std_error") / trial.stacked(result, "std_dev")) ** 2
+    # A window with no spread to measure is taken for a weighted mean.
+    return np.nan_to_num(
+        np.where(np.isfinite(gain), gain, 1 / trial.stacked(result, "n_effective"))
+    )

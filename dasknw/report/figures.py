@@ -1,0 +1,174 @@
+"""The report's charts, each as an SVG image in a data URL."""
+
+import base64
+import io
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
+from typing import Any
+
+import matplotlib.style
+import numpy as np
+import pyarrow as pa
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from dasknw.model import results
+from dasknw.report.slices import Axis, Slice
+from dasknw.report.text import label, shown
+
+BLUE, ORANGE, GREY, INK = "#2563eb", "#e8730c", "#94a3b8", "#334155"
+_STYLE = {
+    "text.parse_math": False,  # a "$" in a column's name is a dollar sign
+    "svg.fonttype": "none",  # the browser sets the text, so any script will do
+    "svg.hashsalt": "dasknw",
+    "font.sans-serif": ["Helvetica Neue", "Arial", "Liberation Sans", "DejaVu Sans"],
+    "font.size": 9.5,
+    "date.converter": "concise",
+    "figure.constrained_layout.use": True,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": GREY,
+    "axes.titlelocation": "left",
+    "axes.titlesize": 10,
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": "#e8edf3",
+    "legend.frameon": False,
+    **dict.fromkeys(["text.color", "axes.labelcolor", "xtick.labelcolor", "ytick.labelcolor"], INK),
+    **dict.fromkeys(["xtick.color", "ytick.color"], GREY),
+}
+
+
+def _chart(draw: Callable[..., Figure]) -> Callable[..., str]:
+    @wraps(draw)
+    def image(*args: Any) -> str:
+        # The user's own matplotlibrc might turn TeX on.
+        with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
+            draw(*args).savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
+        return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+
+    return image
+
+
+@_chart
+def line(fit: Slice, wide: bool) -> Figure:
+    """The fit and its band, over the rows behind each point."""
+    figure = Figure((10, 4) if wide else (4.9, 3.4))
+    top, bottom = figure.subplots(2, sharex=True, height_ratios=(4, 1))
+    [axis], columns = fit.axes, fit.columns
+    x, name = _positions(axis)
+    y, lower, upper = columns["prediction"], columns["lower"], columns["upper"]
+    rows = np.log10(np.where(_supported(fit), columns["n_effective"], 1))
+    if axis.continuous and len(x) > 1:
+        top.plot(x, y, color=GREY, lw=1.2, ls=":")
+        top.plot(x, np.where(_supported(fit), y, np.nan), color=BLUE, lw=1.8)
+        top.fill_between(x, lower, upper, _supported(fit), color=BLUE, alpha=0.16, lw=0)
+        bottom.fill_between(x, rows, color=GREY, alpha=0.5, lw=0)
+        bottom.margins(x=0)
+        top.margins(x=0)
+    else:
+        x = np.arange(len(axis.values))
+        top.vlines(x, lower, upper, color=BLUE, alpha=0.3, lw=5)
+        top.plot(x, y, "o", color=BLUE, ms=5)
+        bottom.bar(x, rows, color=GREY, alpha=0.5)
+        names = [label(value, 16) for value in axis.values]
+        crowded = len(x) * max(map(len, names)) > (110 if wide else 48)
+        bottom.set_xticks(x, names, **({"rotation": 40, "ha": "right"} if crowded else {}))
+    _ignore_flares(top, y, upper - y)
+    top.set_ylabel(label(fit.target, 30))
+    top.grid(axis="y")
+    bottom.set(xlabel=name, ylabel="rows", ylim=(0, max(1, np.ceil(rows.max()))))
+    bottom.yaxis.set_major_locator(MaxNLocator(2, integer=True))
+    bottom.yaxis.set_major_formatter(_power_of_ten)
+    figure.align_ylabels()
+    return figure
+
+
+@_chart
+def plane(fit: Slice) -> Figure:
+    """The surface, beside the rows behind each point. Both are blank where there is no support."""
+    figure = Figure((10, 3.9))
+    left, right = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
+    (x, x_name), (y, y_name) = map(_positions, fit.axes)
+    panels = (
+        (left, label(fit.target), fit.columns["prediction"], "viridis", None),
+        (right, "effective rows", np.log10(fit.columns["n_effective"]), "Blues", _power_of_ten),
+    )
+    for axes, title, values, colours, form in panels:
+        axes.set(title=title, xlabel=x_name, facecolor="#f1f5f9")
+        values = np.ma.masked_where(~_supported(fit), values).T
+        if values.count():
+            levels = MaxNLocator(16).tick_values(values.min(), values.max())
+            filled = axes.contourf(x, y, values, levels, cmap=colours)
+            filled.set_edgecolor("face")  # no hairlines between the levels
+            figure.colorbar(filled, format=form, pad=0.02).outline.set_visible(False)
+    left.set_ylabel(y_name)
+    return figure
+
+
+@_chart
+def score_curve(
+    feature: str, points: Sequence[Mapping[str, Any]], measure: str, wide: bool
+) -> Figure:
+    """The score along one feature's bandwidth, on a logarithmic axis that ends in 0 and inf."""
+    figure = Figure((10 if wide else 4.9, 2.6))
+    axes = figure.subplots()
+    with np.errstate(divide="ignore"):
+        x = np.log([float(point["value"]) for point in points])
+    inner = x[np.isfinite(x)] if np.isfinite(x).any() else np.zeros(1)
+    step = np.ptp(inner) / 4 or 1
+    x, y = x.clip(inner.min() - step, inner.max() + step), np.array([p["score"] for p in points])
+    axes.plot(x, y, "o-", color=BLUE, ms=3, lw=1.3)
+    axes.plot(x[y.argmin()], y.min(), "o", color=ORANGE, ms=7)
+    ticks = np.unique([abs(x - at).argmin() for at in np.linspace(x[0], x[-1], 5)])
+    axes.set_xticks(x[ticks], [label(points[at]["bandwidth"]) for at in ticks])
+    axes.set(
+        xlabel=feature if feature == "neighbors" else f"bandwidth of {label(feature)}",
+        ylabel=measure,
+    )
+    axes.grid(axis="y")
+    return figure
+
+
+@_chart
+def tradeoff(curve: Sequence[Mapping[str, float]], setting: str) -> Figure:
+    figure = Figure((4.9, 3.2))
+    axes = figure.subplots()
+    multiples = [point["multiple"] for point in curve]
+    bias, variance = np.array([(p["squared_bias"], p["variance"]) for p in curve], float).T
+    axes.plot(multiples, bias + variance, color=GREY, lw=4, alpha=0.5, label="both")
+    axes.plot(multiples, bias, "o-", color=ORANGE, ms=4, label="squared bias")
+    axes.plot(multiples, variance, "o-", color=BLUE, ms=4, label="variance")
+    axes.set(xscale="log", xlabel=f"multiple of the {setting} in use", ylabel="squared error")
+    axes.set_xticks(multiples, [f"{multiple:g}" for multiple in multiples])
+    axes.minorticks_off()
+    axes.grid(axis="y")
+    axes.legend()
+    return figure
+
+
+def _supported(fit: Slice) -> np.ndarray:
+    return np.isin(fit.columns["status"], (results.OK, results.REDUCED_DEGREE))
+
+
+def _positions(axis: Axis) -> tuple[np.ndarray, str]:
+    """Return what matplotlib can place, and a name that gives its unit."""
+    values, name = axis.values.to_numpy(zero_copy_only=False), label(axis.name)
+    if axis.continuous and pa.types.is_duration(axis.values.type):
+        return values / np.timedelta64(1, "s"), f"{name} (seconds)"
+    return values, f"{name} (UTC)" if getattr(axis.values.type, "tz", None) else name
+
+
+def _ignore_flares(axes: Axes, y: np.ndarray, margins: np.ndarray) -> None:
+    """Where few rows leave the band very wide, let it run off the chart."""
+    if np.isfinite(margins).any() and (reach := 4 * np.nanmedian(margins)):
+        low, high = axes.get_ylim()
+        reach += (np.nanmax(y) - np.nanmin(y)) / 4
+        axes.set_ylim(max(low, np.nanmin(y) - reach), min(high, np.nanmax(y) + reach))
+
+
+def _power_of_ten(power: float, _: Any = None) -> str:
+    return shown(float(f"{10**power:.2g}"))

@@ -143,7 +143,9 @@ def make_plan(
             count, min(math.ceil(executor.threads / (regions or 1)), 1 + queries.rows // 500)
         )
     chunks, _ = chunks_for(queries, count, cached=False)
-    blocks = [(chunk,) for chunk in chunks] if partitioned(queries) else cut(chunks, count)
+    blocks: list[tuple[Chunk, ...]] = (
+        [(chunk,) for chunk in chunks] if partitioned(queries) else cut(chunks, count)
+    )
 
     pair_seconds = sum(step.cost for step in steps if not step.grid) / 1e9
     tasks = min(math.ceil(pair_seconds / _TASK_SECONDS), _MOST_TASKS) // count or 1

@@ -80,7 +80,7 @@ def survey(
         logging.getLogger("dasknw").warning(
             "The target %r is also a feature, so it predicts itself.", name
         )
-    reuse = cache and Reuse(cache, options, chunks)
+    reuse = Reuse(cache, options, chunks) if cache else None
 
     def look(some: Sequence[Chunk]) -> Partial:
         assignments = assign([(chunk,) for chunk in some], tasks)

@@ -70,9 +70,10 @@ class Encoder:
             for batch in batches:
                 keys, checked = self._keys(batch, self.geometry.values(batch))
                 targets = [numbers(batch[name]) for name in self.targets]
-                weight = self.variables.weight and numbers(batch[self.variables.weight])
+                weight = None
                 if self.variables.weight:
-                    weight = np.where(weight > 0, weight / self.frame.weight_unit, np.nan)
+                    given = numbers(batch[self.variables.weight]) / self.frame.weight_unit
+                    weight = np.where(given > 0, given, np.nan)
                     checked.append(weight)
                 valid = _finite(checked + targets)
                 if valid is not None:

@@ -42,11 +42,8 @@ def finish(fit: Fit, queries: Queries, sums: Sums, vouch: bool, internals: bool)
     size = (fit.layout.targets, count)
     found = {name: np.full(size, np.nan) for name in names} | {"status": np.empty(size, np.uint8)}
     doubtful = np.zeros(count, bool)
-    step = max(
-        256,
-        _BATCH_VALUES
-        // max(sums.values.shape[1], fit.layout.coordinates**2 * fit.options.gradient),
-    )
+    each = max(sums.values.shape[1], fit.layout.coordinates**2 * fit.options.gradient)
+    step = max(16, _BATCH_VALUES // each)
     with np.errstate(all="ignore"):
         for start in range(0, count, step):
             part = slice(start, start + step)
@@ -104,9 +101,10 @@ class _Batch:
 
     def _design(self, degree: int, squared: bool = False) -> np.ndarray:
         basis = monomials(self.shape.polynomial, degree)
-        channel = self.fit.layout.channels - 1 if squared else 0
-        factor = "square" if squared else "kernel"
-        terms = [[Term(factor, tuple(sorted(a + b)), channel) for a in basis] for b in basis]
+        like = (
+            Term("square", (), self.fit.layout.channels - 1) if squared else Term("kernel", (), 0)
+        )
+        terms = [[like._replace(monomial=tuple(sorted(a + b))) for a in basis] for b in basis]
         return self._tangent(self._tangent(self._terms(terms), degree).swapaxes(0, 1), degree)
 
     def _right(self, degree: int) -> np.ndarray:
@@ -121,7 +119,9 @@ class _Batch:
         if self.tangents is None or not degree:
             return sums
         position = {m: index for index, m in enumerate(monomials(self.shape.polynomial, degree))}
-        used = [np.flatnonzero(np.nan_to_num(tangent).any(axis=1)) for tangent in self.tangents]
+        used = [
+            np.flatnonzero(np.nan_to_num(tangent).any(axis=1)).tolist() for tangent in self.tangents
+        ]
         flat = monomials(range(len(self.tangents)), degree)
         out = np.zeros((len(flat), *sums.shape[1:]))
         for row, monomial in zip(out, flat, strict=True):
@@ -133,9 +133,9 @@ class _Batch:
     def fill(self, out: Quantities, vouch: bool) -> np.ndarray | bool:
         """Write each quantity at the highest degree that is stable. Return who is in doubt."""
         fit, top = self.fit, self.shape.degree
-        unit = fit.encoder.frame.weight_unit
-        mass, scale = self.sums[MASS], np.exp2(np.maximum(self.sums[SHIFT], -2000))
-        out["kernel_mass"][:] = mass * scale * unit
+        mass, unit = self.sums[MASS], math.log2(fit.encoder.frame.weight_unit)
+        shift = np.maximum(self.sums[SHIFT] + unit, -4000).astype(np.int32)
+        out["kernel_mass"][:] = np.ldexp(mass, shift)
         out["status"][:] = np.where(mass > 0, out["kernel_mass"] < fit.faint, results.NO_SUPPORT)
         if "radius" in out and self.shape.adaptive:
             out["radius"][:] = np.where(self.rows[:, -2] < 1e299, self.rows[:, -2] ** -0.5, 0)
@@ -150,9 +150,9 @@ class _Batch:
                 take = waiting & ((rounding <= allowed) | (np.isfinite(rounding) & (allowed == 0)))
             found = self._quantities(solution, right, degree)
             if "leverage" in out:
-                found["leverage"] = solution.influence[0] / (scale * unit)
+                found["leverage"] = np.ldexp(solution.influence[0], -shift)
             if degree < top:
-                found["status"] = np.uint8(results.REDUCED_DEGREE)
+                found["status"] = np.array(results.REDUCED_DEGREE, np.uint8)
             elif vouch:
                 doubtful = self._doubtful(solution, found["prediction"], take)
             for name, values in found.items():

@@ -91,9 +91,9 @@ def continued(old: Frame | None, new: Frame, profile: Profile) -> Frame:
     groups, centres = old.groups, old.centres
     group = np.zeros(1, np.intp)
     if groups is not None:
-        groups = _appended(groups, new.groups)
+        known, groups = len(groups), _appended(groups, new.groups)
         group = codes(new.groups, groups).astype(np.intp)
-        centres = np.hstack([centres, new.centres[:, group >= len(old.groups)]])
+        centres = np.hstack([centres, new.centres.compress(group >= known, axis=1)])
     deviation = profile.spread.deviation
     if (abs(centres[:, group] - new.centres) > 100 * deviation)[deviation > 0].any():
         return fresh

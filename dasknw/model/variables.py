@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import pyarrow as pa
@@ -116,12 +116,13 @@ class Variables:
             self._require(name, ("numbers", *TIMES), "`periodic`")
         elif name in options.categorical or sort in ("text", "booleans"):
             return Feature(name, "categorical", (name,))
-        clock = (ticks_in(type_), pa.types.is_date(type_)) if sort in TIMES else (0, False)
-        line = Feature(name, "time" if sort in TIMES else "number", (name,), *clock)
+        line = Feature(name, "number", (name,))
+        if sort in TIMES:
+            line = Feature(name, "time", (name,), ticks_in(type_), pa.types.is_date(type_))
         if name not in options.periodic:
             return line
         period = line.length(options.periodic[name], "period")
-        return Feature(name, "periodic", (name,), *clock, period)
+        return replace(line, kind="periodic", period=period)
 
     def _check_method(self, options: Regression) -> None:
         for feature in self.continuous:

@@ -26,12 +26,11 @@ def judge(
         reached = pack.inside(pack.windowed(distance))
         if factors is not None:
             reached &= factors > -math.inf
-        verdict = reached.select(0, SKIP).greatest()
-        return (
-            (reached.any() & (~reached | _smooth(pack, box)).all()).select(verdict + WHOLE, verdict)
-            if wholes
-            else verdict
-        )
+        verdicts = reached.select(0, SKIP)
+        if wholes:
+            whole = (~reached | _smooth(pack, box)).all()
+            verdicts = whole.select(reached.select(WHOLE, SKIP), verdicts)
+        return verdicts.greatest()
 
     exponent = pack.weight(distance, factors).exponent
     assert exponent is not None

@@ -26,7 +26,11 @@ def _add_product(
         passes = math.ceil(lines * len(starts) / _REGISTERS)
         for part in range(passes):
             some = starts[part * len(starts) // passes : (part + 1) * len(starts) // passes]
-            totals = {(line, start): Variable(constant(0, _QUAD)) for line in range(lines) for start in some}
+            totals = {
+                (line, start): Variable(constant(0, _QUAD))
+                for line in range(lines)
+                for start in some
+            }
             with loop(0, depth) as k:
                 for (line, start), total in totals.items():
                     factor = left.each(k * stride + first + line, _QUAD)

@@ -122,7 +122,9 @@ def _from_moments(
         (kind, factor, math.inf if factor else 0, 0, 0)
         for kind, factor in zip(kinds, factors, strict=True)
     ]
-    spans, links, tables, before = reaches(fit, grid), [], [], None
+    links: list[tuple[int, int]] = []
+    tables: list[tuple] = []
+    spans, before = reaches(fit, grid), None
     for axis, carried in enumerate(streams(fit.shape)):
         levels.append((AXIS, 0, spans[axis], len(links), len(links) + len(carried)))
         needed = list(dict.fromkeys((stream.power, stream.degrees[-1]) for stream in carried))

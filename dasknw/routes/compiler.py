@@ -31,7 +31,9 @@ IndicesIn = Annotated[np.ndarray, numba.types.Array(numba.int64, 1, "C", readonl
 Parameters = ParamSpec("Parameters")
 Returned = TypeVar("Returned")
 
-inlined = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+# For helpers that only compiled code calls. Leaving out their wrappers saves compile time.
+_UNWRAPPED: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+inlined = numba.njit(error_model="numpy", **_UNWRAPPED)
 _lock = threading.RLock()
 _log = logging.getLogger("dasknw")
 
@@ -89,7 +91,8 @@ def _built(function: Any, build: Callable[[Any, bool], Any], folder: Path | None
     stored = list(folder.glob(f"*/*{function.__qualname__}*"))
     if not stored:
         _say_compiling()
-    theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+    config: Any = numba.config
+    theirs, config.CACHE_DIR = config.CACHE_DIR, str(folder)
     try:
         return build(function, True)
     except Exception:
@@ -98,7 +101,7 @@ def _built(function: Any, build: Callable[[Any, bool], Any], folder: Path | None
             path.unlink(missing_ok=True)
         return build(function, False)
     finally:
-        numba.config.CACHE_DIR = theirs
+        config.CACHE_DIR = theirs
 
 
 @cache

@@ -38,7 +38,7 @@ def _distinct(
     words = keys.view(np.uint64)
     row, count, bits = unsigned(0), unsigned(len(known)), 12
     while row < unsigned(len(rows)):
-        while 1 << bits < min(16 * np.int64(count), 4 * total):
+        while 1 << bits < min(16 * int(np.int64(count)), 4 * total):
             bits += 1
         table = np.zeros(1 << bits, np.uint32)  # a key's number, plus one
         mask, full, stored = unsigned(len(table) - 1), unsigned(len(table) // 4), unsigned(0)

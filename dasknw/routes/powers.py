@@ -34,9 +34,10 @@ def exp2(t: Lanes, degree: int = FULL) -> Lanes:
     t = t.max(-_BIAS)
     rounded = t + (_ROUNDER + _BIAS)
     remainder = t - (rounded - (_ROUNDER + _BIAS))
-    return (
-        horner(remainder, _exp2_coefficients(degree)) * (rounded.bits() << 52).as_bits_of_floats()
-    )
+    coefficients, square = _exp2_coefficients(degree), remainder * remainder
+    # Even and odd powers run side by side, which halves the wait for each result.
+    series = horner(square, coefficients[1::2]).fma(remainder, horner(square, coefficients[::2]))
+    return series * (rounded.bits() << 52).as_bits_of_floats()
 
 
 def log2(x: Lanes) -> Lanes:

@@ -30,7 +30,7 @@ def routine(trace: Callable[..., Lanes | None], *key: Any, keep: bool = True) ->
         function.__globals__["_body"] = _traced(trace, key)
         code = numba.cfunc(_SIGNATURE, cache=cached)(function)
         _held.append(code)
-        return code.address
+        return int(code.address or 0)
 
     return variant(_entry, (trace.__module__, trace.__name__, *key), build, keep)
 
@@ -56,10 +56,7 @@ def _traced(trace: Callable[..., Lanes | None], key: tuple) -> Any:
     return intrinsic(lambda typing, a, b, c, d, e: (_SIGNATURE, emit))
 
 
-@intrinsic
-def call(typing: Any, address: Any, a: Any, b: Any, c: Any, d: Any, e: Any) -> Any:
-    """Call a routine from compiled code."""
-
+def _call(typing: Any, address: Any, a: Any, b: Any, c: Any, d: Any, e: Any) -> Any:
     def emit(
         context: Any, emitter: ir.IRBuilder, signature: Any, values: list[ir.Value]
     ) -> ir.Value:
@@ -67,6 +64,9 @@ def call(typing: Any, address: Any, a: Any, b: Any, c: Any, d: Any, e: Any) -> A
         return emitter.call(pointer, values[1:])
 
     return numba.float64(*[numba.int64] * 6), emit
+
+
+call: Any = intrinsic(_call)  # call(address, a, b, c, d, e) runs a routine from compiled code
 
 
 @inlined

@@ -5,6 +5,7 @@ A tile takes three short passes in cache: exponents, their powers of two, then t
 """
 
 import math
+from itertools import pairwise
 
 from dasknw.model.shape import Monomial, Shape, Term
 from dasknw.model.sums import MASS, SHIFT, shift_powers
@@ -13,7 +14,7 @@ from dasknw.routes.powers import exp2
 from dasknw.routes.weights import Pack
 
 TILE = 120  # rows at most; a multiple of every block size
-_EXP_ROWS = 4  # independent polynomials in flight, which hides their latency
+_EXP_ROWS = 2  # independent polynomials in flight, which hides their latency
 _SUMS_AT_ONCE = 6  # as many as fit in the vector registers
 
 
@@ -51,9 +52,9 @@ def exponentiate(shape: Shape, exponents: Memory, count: Index, top: Lanes, sums
         sums[SHIFT] = shift
         powers = shift_powers(shape)
         starts = [i for i, power in enumerate(powers) if i == 0 or power != powers[i - 1]]
-        for start, stop in zip(starts, [*starts[1:], len(powers)], strict=True):
-            with loop(1 + start, 1 + stop) as column:
-                sums[column] = sums[column] * drop ** powers[start]
+        for first, end in pairwise([*starts, len(powers)]):
+            with loop(1 + first, 1 + end) as column:
+                sums[column] = sums[column] * drop ** powers[first]
     shifts = sums[SHIFT].shuffled([*range(LANES)] * _EXP_ROWS)
     with loop(0, count * LANES, LANES * _EXP_ROWS) as start:
         exponents.store(start, exp2(exponents.load(start, shifts.width) - shifts, shape.exp_degree))

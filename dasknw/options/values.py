@@ -13,6 +13,7 @@ from typing import Any
 from dasknw.errors import suggestion
 
 Width = float | str  # a number, "auto", or an amount with a unit such as "36h"
+LEAST_MEMORY = 512 << 20  # a worker's libraries alone take over half of this
 
 
 def is_list(value: Any) -> bool:
@@ -148,9 +149,9 @@ def age(value: Any) -> str:
 def size(value: Any) -> str:
     from dask.utils import parse_bytes
 
-    expected = "a size of at least 64MiB, such as '4GiB'"
+    expected = "a size of at least 512MiB, such as '4GiB'"
     try:
-        number(parse_bytes(value), lambda count: count >= 64 << 20, expected)
+        number(parse_bytes(value), lambda count: count >= LEAST_MEMORY, expected)
     except (AttributeError, TypeError, ValueError):
         raise ValueError(f"Give {expected}.") from None
     return str(value)

@@ -15,7 +15,7 @@ from dasknw.routes.lanes import LANES
 from dasknw.routes.summary import LEAST_ROWS
 
 _OBVIOUS_PAIRS = 1e7  # so few that estimating would cost more than a wrong choice
-_MULTIPLY_ADD = 0.05  # in a well-blocked product
+_MULTIPLY_ADD = 0.055  # in a well-blocked product
 _MOST_REGIONS = 256
 
 
@@ -152,16 +152,13 @@ def _search(fit: Fit, work: Work, crowding: Crowding) -> float:
 def _cheapest_cells(fit: Fit, work: Work, crowding: Crowding, earlier: list[Step]) -> Step:
     # A margin spares second passes. It is cheap in few dimensions, and with a cache a second
     # pass would have to read every old file.
-    margin = {1: 3e3, 2: 1e3, 3: 100}[fit.layout.axes] * (10 if work.cached else 1)
+    margin = {1: 3e3, 2: 300, 3: 100}[fit.layout.axes] * (10 if work.cached else 1)
     # With a cache the grid must not change as the data grows.
     orders = [16 if fit.layout.axes == 3 else 20] if work.cached else grid.ORDERS
-    steps = [
-        _cells(fit, work, crowding, Grid(order, grid.widest(fit, order, margin)))
-        for order in orders
-    ]
+    steps = [_cells(fit, work, crowding, grid.widest(fit, order, margin)) for order in orders]
     for other in earlier:
         if other.grid and other.fit.encoder.identity == fit.encoder.identity:
-            limits = grid.widest(fit, other.grid.order, margin)
+            limits = grid.widest(fit, other.grid.order, margin).widths
             if all(
                 width <= limit < 16 * width
                 for width, limit in zip(other.grid.widths, limits, strict=True)
@@ -183,9 +180,9 @@ def _cells(
     size = cell.order**axes
     held = 8.0 * (1.3 * count * size * layout.channels + 3 * loose * layout.width)
 
-    carrying, spans = 0.0, [2 * reach + 1 for reach in cells.reaches(fit, cell)]
+    carrying, spans = 0.0, [2 * span + 1 for span in cells.spans(fit, cell)]
     for axis, streams in enumerate(cells.streams(fit.shape)):
-        places = min(1.3 * count, targets * math.prod(spans[axis + 1 :]))
+        places = min(1.3 * count, targets * count ** ((axes - 1 - axis) / axes))
         carrying += (
             places
             * min(spans[axis], count)

@@ -72,7 +72,7 @@ def _with_gaps(values: np.ndarray, valid: np.ndarray | None) -> np.ndarray:
 def numbers(column: Column) -> np.ndarray:
     """Return float64 values, with NaN for null, and without a copy where possible."""
     if isinstance(column, np.ndarray):
-        return column.astype(float, copy=False)
+        return np.ascontiguousarray(column, float)  # each later pass over it is then vectorised
     array = arrow(column)
     if pa.types.is_decimal(array.type):
         array = array.cast(pa.string())  # the direct cast is not correctly rounded

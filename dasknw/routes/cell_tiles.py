@@ -58,6 +58,12 @@ def _store_powers(x: Lanes, order: int, out: Memory) -> None:
         out.store(index * _QUAD, quad)
 
 
+def _local(record: Memory, cell: Memory, axis: int) -> Lanes:
+    """`cell` holds the centre and 2 / width of each axis."""
+    centre, scale = cell.each(2 * axis, _QUAD), cell.each(2 * axis + 1, _QUAD)
+    return (record.each(axis, _QUAD) - centre) * scale
+
+
 def add_moments(
     layout: Layout,
     order: int,
@@ -69,7 +75,7 @@ def add_moments(
 ) -> None:
     """moments[c, i, j, k] += channel c * x^i y^j z^k, over the rows that `members` lists.
 
-    `cell` holds the centre and 2 / width of each axis. `members` must run on for another tile.
+    `members` must run on for another tile, whose rows are fetched meanwhile.
     """
     axes, channels = layout.axes, layout.channels
     powers, values = (
@@ -80,10 +86,7 @@ def add_moments(
         (rows + members.integer(row + CELL_TILE) * layout.width + layout.width // 2).prefetch()
         record = rows + members.integer(row) * layout.width
         for axis, table in enumerate(powers):
-            x = (record.each(axis, _QUAD) - cell.each(2 * axis, _QUAD)) * cell.each(
-                2 * axis + 1, _QUAD
-            )
-            _store_powers(x, order, table + row * order)
+            _store_powers(_local(record, cell, axis), order, table + row * order)
         values.store(row * channels, record.load(layout.keys, channels))
     if axes == 1:
         _add_product(moments, values, channels, channels, powers[0], order, count)
@@ -100,6 +103,29 @@ def add_moments(
                 )
         out = moments + (channel * planes + plane) * order**2
         _add_product(out, left, order, order, powers[-1], order, count)
+
+
+def scatter_moments(
+    layout: Layout,
+    order: int,
+    rows: Memory,
+    cells: Memory,
+    count: Index,
+    geometry: Memory,
+    moments: Memory,
+) -> None:
+    """As `add_moments`, along one axis, for unsorted rows and the cell that each one is in."""
+    powers = Memory.scratch(order)
+    with loop(0, count) as row:
+        record, cell = rows + row * layout.width, cells.integer(row)
+        _store_powers(_local(record, geometry + cell * 2, 0), order, powers)
+        for channel in range(layout.channels):
+            out, value = (
+                moments + (cell * layout.channels + channel) * order,
+                record.each(layout.keys + channel, _QUAD),
+            )
+            for start in range(0, order, _QUAD):
+                out.store(start, value.fma(powers.load(start, _QUAD), out.load(start, _QUAD)))
 
 
 def translate(axes: int, order: int, source: Memory, matrix: Memory, out: Memory) -> None:

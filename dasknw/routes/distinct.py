@@ -72,7 +72,7 @@ def _distinct(
 
 
 def within(points: np.ndarray, marks: np.ndarray, radii: np.ndarray) -> np.ndarray:
-    """Say which points may lie within `radii` of a mark along every axis. None that does is missed."""
+    """Find all points within `radii` of a mark along every axis, and some that are farther."""
     axes, sides = np.arange(len(radii)), radii * 1.001
     cells = distinct(marks, axes, sides)[1]
     around = cells[:, None] + np.array(list(product((-1.0, 0.0, 1.0), repeat=len(axes))))

@@ -28,6 +28,7 @@ class Grid:
 
     order: int
     widths: tuple[float, ...]
+    error: float  # that it aims for, as a share of the nearby mass
     regions: int = 1  # a summary too large for one worker is split into stripes along one axis
     region_axis: int = 0
     stripe: int = 1  # cells
@@ -49,18 +50,17 @@ class Grid:
         return rows.compress(stripe - stripe // self.regions * self.regions == region, axis=0)
 
 
-def widest(fit: Fit, order: int, margin: float) -> tuple[float, ...]:
-    """Return cell widths at which the series should err by `leeway / margin` of the nearby mass.
+def widest(fit: Fit, order: int, margin: float) -> Grid:
+    """Return the grid on which the series should err by `leeway / margin` of the nearby mass.
 
     This only steers: each query's error is bounded afterwards. Widths have four significant
     bits, so that the centres of cells are exact.
     """
-    error = max(
-        fit.leeway / margin * (100 if fit.shape.degree else 1), 3e-14
-    )  # else rounding rules
+    error = max(fit.leeway / margin * (100 if fit.shape.degree else 1), 3e-14)  # or rounding rules
     bandwidths = min(4 * (error * math.sqrt(math.factorial(order)) / 4) ** (1 / order), 3.0)
     parts = [math.frexp(bandwidths * width) for width in fit.widths]
-    return tuple(math.ldexp(math.floor(fraction * 16) / 16, power) for fraction, power in parts)
+    widths = [math.ldexp(math.floor(fraction * 16) / 16, power) for fraction, power in parts]
+    return Grid(order, tuple(widths), error)
 
 
 @lru_cache(256)

@@ -7,13 +7,14 @@ import numpy as np
 from dasknw.model.shape import Layout
 from dasknw.routes import cell_tiles
 from dasknw.routes.cell_tiles import CELL_TILE
-from dasknw.routes.compiler import FloatsIn, Indices, IndicesIn, Matrix, MatrixIn, compiled
+from dasknw.routes.compiler import Indices, IndicesIn, Matrix, MatrixIn, compiled
 from dasknw.routes.distinct import distinct
 from dasknw.routes.grid import FARTHEST_CELL, Grid
 from dasknw.routes.routines import at, call, routine
 from dasknw.routes.tree import grouped
 
 LEAST_ROWS = 16  # a cell with fewer keeps them as rows, so that scattered tails cost little
+_CACHE_BYTES = 2 << 20
 
 
 @dataclass(frozen=True)
@@ -76,16 +77,34 @@ class Summariser:
     def _absorb(self, rows: np.ndarray) -> None:
         layout, known = self.layout, len(self._keys)
         cells, keys = distinct(rows, self._columns, self._widths, self._keys)
+        geometry = np.empty((len(keys), layout.axes, 2))
+        geometry[:, :, 0] = (keys[:, -layout.axes :] + 0.5) * self.grid.widths
+        geometry[:, :, 1] = np.divide(2, self.grid.widths)
+        geometry = geometry.reshape(len(keys), 2 * layout.axes)
+        if layout.axes == 1 and len(keys) * self._moments.strides[0] < _CACHE_BYTES:
+            # Such moments stay in the processor's cache, so rows need no sorting to reach them.
+            moments = np.zeros((len(keys), self._moments.shape[1]))
+            scatter = routine(cell_tiles.scatter_moments, layout, self.grid.order)
+            _scatter(rows, cells, geometry, moments, scatter)
+            self._moments[:known] += moments[:known]
+            strangers = np.flatnonzero(cells >= known)
+            rows, cells = rows.take(strangers, axis=0), cells[strangers]
         order, counts = grouped(cells, len(keys))
-        places = np.ascontiguousarray(keys[:, -layout.axes :])
-        dense = (counts >= LEAST_ROWS) & (abs(places) < FARTHEST_CELL).all(axis=1)
+        dense = (counts >= LEAST_ROWS) & (abs(keys[:, -layout.axes :]) < FARTHEST_CELL).all(axis=1)
         dense[:known] = True
         self._extend(keys[known:][dense[known:]])
         slots = np.where(dense, np.cumsum(dense) - 1, -1)
         add = routine(cell_tiles.add_moments, layout, self.grid.order)
-        order, widths = np.append(order, np.zeros(CELL_TILE, np.int64)), np.array(self.grid.widths)
-        loose = _add_rows(rows, order, counts, slots, places, widths, self._moments, add)
+        order = np.append(order, np.zeros(CELL_TILE, np.int64))
+        loose = _add_rows(rows, order, counts, slots, geometry, self._moments, add)
         self._loose.append(rows.take(loose, axis=0))
+
+
+@compiled
+def _scatter(
+    rows: MatrixIn, cells: IndicesIn, geometry: Matrix, moments: Matrix, scatter: int
+) -> None:
+    call(scatter, at(rows), at(cells), len(rows), at(geometry), at(moments))
 
 
 @compiled
@@ -101,13 +120,12 @@ def _add_rows(
     order: IndicesIn,
     counts: IndicesIn,
     slots: IndicesIn,
-    places: MatrixIn,
-    widths: FloatsIn,
+    geometry: Matrix,
     moments: Matrix,
     add: int,
 ) -> Indices:
     """Add each cell's rows to the moments in its slot. Return the rows of cells without one."""
-    geometry, loose = np.empty(2 * len(widths)), np.empty(len(rows), np.int64)
+    loose = np.empty(len(rows), np.int64)
     stop = sparse = 0
     for cell in range(len(counts)):
         start, stop = stop, stop + counts[cell]
@@ -116,10 +134,9 @@ def _add_rows(
                 loose[sparse] = order[index]
                 sparse += 1
             continue
-        for axis in range(len(widths)):
-            geometry[2 * axis] = (places[cell, axis] + 0.5) * widths[axis]
-            geometry[2 * axis + 1] = 2 / widths[axis]
         for first in range(start, stop, CELL_TILE):
             count = min(CELL_TILE, stop - first)
-            call(add, at(rows), at(order, first), count, at(geometry), at(moments, slots[cell]))
+            call(
+                add, at(rows), at(order, first), count, at(geometry, cell), at(moments, slots[cell])
+            )
     return loose[:sparse]

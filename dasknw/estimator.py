@@ -17,6 +17,7 @@ from dasknw.engine.executors import Executor
 from dasknw.engine.scoring import predict
 from dasknw.engine.training import Training, survey
 from dasknw.errors import InputError
+from dasknw.model.columns import numbers
 from dasknw.model.results import column_name
 from dasknw.options import Cluster, Regression
 from dasknw.sources import frames
@@ -159,6 +160,29 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         options = self._fitted_options().model_copy(update=update)
         shown = options.model_copy(update={"target": self._targets})
         return self._answer(X, options, answers.Columns(shown, self._training.variables))
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return R², averaged over the targets.
+
+        Rows without a target are left out, and those without a prediction get the mean.
+        """
+        from sklearn.metrics import r2_score
+
+        predictions = np.asarray(self.predict(X)).reshape(-1, len(self._targets))
+        targets = frames.take_columns(
+            frames.as_table(y.compute() if is_dask(y) else y, "y", flat=True),
+            {name: at for at, name in enumerate(self._targets)},
+        )
+        weights = np.ones(len(predictions)) if sample_weight is None else np.asarray(sample_weight)
+        scores = []
+        for actual, predicted in zip(map(numbers, targets.values()), predictions.T, strict=True):
+            if len(actual) != len(predicted):
+                raise frames.different_lengths([len(predicted), len(actual)])
+            known = np.isfinite(actual)
+            mean = np.average(actual[known], weights=weights[known])
+            filled = np.nan_to_num(predicted[known], nan=mean)
+            scores.append(r2_score(actual[known], filled, sample_weight=weights[known]))
+        return float(np.mean(scores))
 
     def _options(
         self, X: Any, columns: list[str], target: list[str], weight: str | None

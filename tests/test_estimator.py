@@ -212,3 +212,17 @@ def test_the_default_chooses_bandwidths():
 def test_arrays_on_a_cluster(cluster):
     model = KernelRegressor(0.2, scheduler=cluster).fit(X, Y)
     assert_close(pickle.loads(pickle.dumps(model)).predict(Q), formula(X, Y, Q, 0.2))
+
+
+@pytest.mark.parametrize("kind", [pl.String, pl.Categorical, pl.Enum(["a", "b"])], ids=str)
+def test_polars_labels(kind):
+    table = pl.DataFrame({"label": pl.Series(["a", "b", None], dtype=kind)})
+    with pytest.warns(UserWarning, match="1 in 'label'"):
+        model = KernelRegressor({"label": 0.25}).fit(table, pl.Series([0, 10, 99]))
+    assert_allclose(model.predict(table), [2, 8, np.nan])
+
+
+def test_score_skips_missing_targets_and_gives_missing_predictions_the_mean():
+    model = KernelRegressor(0.5, kernel="uniform").fit([[0], [1]], [0, 6])
+    actual = pd.Series([0, 6, 9, None], dtype="Int64")  # its mean is 5, and 9 has no support
+    assert model.score([[0], [1], [9], [0]], actual) == pytest.approx(1 - 16 / 42)

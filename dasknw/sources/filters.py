@@ -14,7 +14,7 @@ from pyarrow import types
 
 from dasknw.errors import InputError, suggestion
 from dasknw.model.columns import plain
-from dasknw.sources.schemas import is_text
+from dasknw.sources.schemas import is_text, without_views
 from dasknw.sources.statistics import nanoseconds_per_unit
 
 _COMPARISONS = {
@@ -140,9 +140,7 @@ def operands(condition: Condition, kind: pa.DataType) -> pa.Array:
 
 def _comparable(kind: pa.DataType) -> pa.DataType:
     """Return the nearest type that Arrow can compare."""
-    kind = plain(kind)
-    if types.is_string_view(kind):
-        return pa.large_string()
+    kind = without_views(plain(kind))
     return pa.float32() if types.is_float16(kind) else kind
 
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 from dasknw.errors import InputError, suggestion
 from dasknw.model.columns import Column
 from dasknw.sources.memory import MemorySource
-from dasknw.sources.schemas import Spelling
+from dasknw.sources.schemas import Spelling, without_views
 
 Picks = Mapping[str, int]  # columns to take: the name that each gets, and its position
 
@@ -153,9 +153,10 @@ def _column(values: Any, name: str) -> Column:
     if dtype == np.dtype(object) and _is_numbers(values):
         return np.asarray(np.where(pd.isna(values), np.nan, values), float)
     try:
-        return pa.array(values, from_pandas=True)
+        array = pa.array(values, from_pandas=True)
     except pa.ArrowException as error:
         raise InputError(f"Column {name!r} mixes types: {error}. Give it one.") from None
+    return array if (kind := without_views(array.type)) == array.type else array.cast(kind)
 
 
 def _is_numbers(values: Any) -> bool:

@@ -10,7 +10,7 @@ import pyarrow as pa
 from dasknw.errors import InputError, suggestion
 from dasknw.sources.footers import Shape
 from dasknw.sources.pandas_metadata import with_pandas_metadata
-from dasknw.sources.schemas import Spelling, common_type
+from dasknw.sources.schemas import Spelling, common_type, without_views
 
 
 class Slot(NamedTuple):
@@ -67,8 +67,7 @@ class Layout:
         return Slot(field, name, name in variant.stored)
 
     def used_field(self, column: str) -> pa.Field:
-        kind = self._field(column, {}).type
-        return pa.field(column, pa.large_string() if pa.types.is_string_view(kind) else kind)
+        return pa.field(column, without_views(self._field(column, {}).type))
 
     def whole_schema(self, write_range: bool) -> pa.Schema:
         """Return every column under its first spelling, with pandas' index and dtypes."""

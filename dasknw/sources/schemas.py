@@ -27,6 +27,13 @@ def is_text(kind: pa.DataType) -> bool:
     return types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind)
 
 
+def without_views(kind: pa.DataType) -> pa.DataType:
+    """Replace the text type that Polars uses, which few of Arrow's functions take."""
+    if types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, without_views(kind.value_type), kind.ordered)
+    return pa.large_string() if types.is_string_view(kind) else kind
+
+
 def common_type(column: str, origins: Mapping[pa.DataType, str]) -> pa.DataType:
     """Return the type that holds each of these types, which come with a file that has them."""
     (common, first), *others = origins.items()

@@ -164,3 +164,11 @@ def test_ever_new_options_do_not_fill_the_disk(tmp_path):
         cache.sweep({key})
     assert len(list(tmp_path.iterdir())) == MOST_IDLE_NAMESPACES + 1
     assert cache.load(key) == namespace
+
+
+def test_a_broken_cache_warns_once(tmp_path, caplog):
+    (tmp_path / "file").touch()
+    cache = Cache(str(tmp_path / "file"))
+    for key in ("aa/01", "aa/02"):
+        cache.store(key, "value")
+    assert caplog.text.count("Could not write the cache") == 1

@@ -31,11 +31,12 @@ class Cache:
     def __init__(self, url: str, storage_options: StorageOptions = None) -> None:
         self._filesystem, root = open_filesystem(url, storage_options)
         self._root = root.rstrip("/")
+        self._warned: set[str] = set()
 
     def load(self, key: str) -> Any:
         """Return the value, or None if it is absent or damaged."""
         with (
-            _tolerating("read"),
+            self._tolerating("read"),
             suppress(FileNotFoundError),
             self._filesystem.open(self._path(key), cache_type="none") as file,
         ):
@@ -46,13 +47,13 @@ class Cache:
     def store(self, key: str, value: Any) -> None:
         """Write the entry whole or not at all."""
         parts = cache_format.encode(value, key)
-        with _tolerating("write"):
+        with self._tolerating("write"):
             self._write(key, parts)
 
     def has(self, keys: Iterable[str]) -> set[str]:
         """Return the keys that are present. Loading one may still fail."""
         keys = set(keys)
-        with _tolerating("list"):
+        with self._tolerating("list"):
             return keys.intersection(
                 key for namespace in set(map(_namespace, keys)) for key in self._list(namespace)
             )
@@ -60,7 +61,7 @@ class Cache:
 
     def sweep(self, keep: set[str]) -> None:
         """Remove all other entries of these keys' namespaces, and namespaces long unused."""
-        with _tolerating("clean"):
+        with self._tolerating("clean"):
             used, present = set(map(_namespace, keep)), set(self._list())
             idle = set(map(_namespace, present)) - used
             # A killed run leaves no stamp: its namespace starts to age now.
@@ -75,6 +76,17 @@ class Cache:
                 for namespace in expired:
                     with suppress(OSError):  # it holds someone else's files
                         os.rmdir(f"{self._root}/{namespace}")
+
+    @contextmanager
+    def _tolerating(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # each store has its own; their text may quote credentials
+            code = getattr(error, "errno", None)
+            reason = os.strerror(code) if code else type(error).__name__
+            if action not in self._warned:  # a broken cache fails for every entry
+                self._warned.add(action)
+                log.warning("Could not %s the cache (%s). This costs only time.", action, reason)
 
     def _expired(self, namespaces: set[str]) -> set[str]:
         used = {n: self._filesystem.modified(self._path(f"{n}/{STAMP}")) for n in namespaces}
@@ -107,13 +119,3 @@ class Cache:
 
 def _namespace(key: str) -> str:
     return key.partition("/")[0]
-
-
-@contextmanager
-def _tolerating(action: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # each store has its own; their text may quote credentials
-        code = getattr(error, "errno", None)
-        reason = os.strerror(code) if code else type(error).__name__
-        log.warning("Could not %s the cache (%s). This costs only time.", action, reason)

@@ -133,3 +133,8 @@ def test_a_second_process_is_told_that_the_output_is_taken(job, tmp_path):
     assert second.returncode == 1
     assert "Another run is writing" in second.stderr
     assert main(["score", job]) == 0
+
+
+def test_a_list_with_spaces_is_explained(capsys):
+    assert main(["score", "--features", "a", "b"]) == 2
+    assert "--features a,b" in capsys.readouterr().err

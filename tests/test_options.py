@@ -88,7 +88,7 @@ def test_values_take_one_form(option, given, normal):
         ({"schedule": "nightly"}, "Give a cron line"),
         ({"timezone": "America/NewYork"}, "Did you mean 'America/New_York'?"),
         ({"memory_limit": 4}, "such as '4GiB'"),
-        ({"memory_limit": "64MiB"}, "at least 512MiB"),
+        ({"memory_limit": "64MiB"}, "at least 500MB"),
         ({"scheduler": "tcp://127.0.0.1:1", "workers": 2}, "Give one or the other"),
     ],
 )

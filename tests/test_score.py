@@ -152,3 +152,19 @@ def test_a_full_disk_leaves_the_last_result(job):
     assert "Cannot write the result" in child.stderr
     assert "Traceback" not in child.stderr
     assert tree() == before
+
+
+def test_a_frame_in_place_of_a_path_is_explained(job):
+    with pytest.raises(InputError, match="use KernelRegressor"):
+        dasknw.score(**job | {"train": pd.DataFrame({"x": [0], "y": [1]})})
+
+
+def test_numbered_training_folders_match_text_labels(job):
+    pd.DataFrame({"x": 0, "y": [1, 2], "store": ["7", "12"]}).to_parquet(
+        "stores", partition_cols=["store"]
+    )
+    pq.write_table(pa.table({"x": [0, 0, 0], "store": ["12", "7", "A1"]}), "query/a.parquet")
+    dasknw.score(**job | {"train": "stores"}, by="store", filters=[("store", ">", 3)])
+    result = dasknw.read("out")
+    assert result["prediction"][:2].tolist() == [2, 1]
+    assert result["status"][2] == "unseen_category"

@@ -3,11 +3,14 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+import pyarrow as pa
+
 from dasknw.batch.dates import check_freshness
 from dasknw.batch.overlap import check_overlap
 from dasknw.engine.connect import open_executor
 from dasknw.engine.executors import Progress
 from dasknw.engine.training import Training, survey
+from dasknw.model.columns import sort_of
 from dasknw.model.variables import Variables
 from dasknw.options import Job
 from dasknw.report.file import check_place
@@ -22,13 +25,8 @@ class Inputs:
     def __init__(self, job: Job) -> None:
         job.require("train", "target", "features")
         self.job = job
-        self.train = ParquetSource(
-            job.train, job.train_columns, filters=job.filters, storage_options=job.storage_options
-        )
-        self.variables = Variables(job.regression, self.train.schema)
-        self.variables.bandwidths(job.regression)  # a wrong unit is an error before any work
+        self.train = self._open_train()
         self.queries: ParquetSource | None = None
-        self.files = self.train.files
         if job.query:
             self.queries = ParquetSource(
                 job.query,
@@ -37,12 +35,37 @@ class Inputs:
                 keep_all=True,
                 like=self.train.schema,
             )
+            if labels := self._text_only_in_queries(self.queries.schema):
+                self.train = self._open_train(like=pa.schema(labels))
+        self.variables = Variables(job.regression, self.train.schema)
+        self.variables.bandwidths(job.regression)  # a wrong unit is an error before any work
+        self.files = self.train.files
+        if self.queries:
             self.variables.check_queries(self.queries.schema)
             self.files = self.files + self.queries.files
         check_overlap(job, self.files)
         if job.report:
             check_place(job.report, job.storage_options)
         check_freshness(job, self.train.newest)
+
+    def _open_train(self, like: pa.Schema | None = None) -> ParquetSource:
+        job = self.job
+        return ParquetSource(
+            job.train,
+            job.train_columns,
+            filters=job.filters,
+            storage_options=job.storage_options,
+            like=like,
+        )
+
+    def _text_only_in_queries(self, queries: pa.Schema) -> list[pa.Field]:
+        """Return the labels that may have passed for numbers, as in the folder store=7."""
+        fields = [queries.field(name) for name in {*self.job.by, *self.job.categorical}]
+        return [
+            field
+            for field in fields
+            if sort_of(field.type) == "text" != sort_of(self.train.schema.field(field.name).type)
+        ]
 
     @contextmanager
     def surveyed(

@@ -41,6 +41,8 @@ def _read(path: Path) -> dict[str, Any]:
         return tomllib.loads(path.read_text("utf-8-sig"))
     except OSError as error:
         problem = f"{error.strerror}. Check the path."
+        if not path.suffix:  # as from `--features a b`
+            problem += " (A flag's list is joined with commas: --features a,b.)"
     except UnicodeDecodeError:
         problem = (
             "It is not UTF-8 text. Save it as UTF-8. (Data files go after --train or --query.)"

@@ -13,7 +13,7 @@ from typing import Any
 from dasknw.errors import suggestion
 
 Width = float | str  # a number, "auto", or an amount with a unit such as "36h"
-LEAST_MEMORY = 512 << 20  # a worker's libraries alone take over half of this
+LEAST_MEMORY = 500_000_000  # a worker's libraries alone take over half of this
 
 
 def is_list(value: Any) -> bool:
@@ -60,6 +60,8 @@ def path(value: Any) -> str:
 
 
 def paths(value: Any) -> tuple[str, ...]:
+    if hasattr(value, "columns"):  # a frame would pass for a list of its columns' names
+        raise ValueError("Give the path of Parquet files. For data in memory, use KernelRegressor.")
     return tuple(map(path, listed(value)))
 
 
@@ -149,7 +151,7 @@ def age(value: Any) -> str:
 def size(value: Any) -> str:
     from dask.utils import parse_bytes
 
-    expected = "a size of at least 512MiB, such as '4GiB'"
+    expected = "a size of at least 500MB, such as '4GiB'"
     try:
         number(parse_bytes(value), lambda count: count >= LEAST_MEMORY, expected)
     except (AttributeError, TypeError, ValueError):

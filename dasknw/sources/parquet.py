@@ -39,7 +39,7 @@ class ParquetSource:
 
     Every footer is checked for `columns`. With `keep_all`, the other columns are given one
     schema too, so that `passthrough` can copy them. A partition key is text if the column is
-    text in `like`, the training schema: the query folder month=10 must match one of 01 to 12.
+    text in `like`, the other input's schema: the query folder month=10 must match one of 01 to 12.
     """
 
     def __init__(

@@ -1,0 +1,239 @@
+"""However the engine cuts, skips or reuses work, the result is the formula's."""
+
+import lakes
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from numpy.testing import assert_allclose
+from support import Crowd, assert_matches_reference, assert_promise_kept, prepare, score, source_of
+
+import dasknw
+from dasknw.engine.planning import make_plan
+from dasknw.engine.scoring import predict
+from dasknw.engine.training import survey
+from dasknw.model.results import to_arrow
+from dasknw.options import Regression
+
+LINE = {"target": "y", "features": ["x"], "bandwidth": 0.3}
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+class Lake:
+    """A folder of training files, and runs on it."""
+
+    def __init__(self, folder):
+        self.folder, self.parts = folder, []
+
+    def add(self, **columns):
+        lakes.write(self.folder / "train" / f"{len(self.parts)}.parquet", **columns)
+        self.parts.append(pd.DataFrame(columns))
+
+    def run(self, query, cached=False, **options):
+        """Hold the result to the promise, and return the record."""
+        path, output = self.folder / "query.parquet", self.folder / "output"
+        query = pd.DataFrame(query)
+        if not (cached and path.exists()):  # a new file would have nothing in the cache
+            query.to_parquet(path)
+        record = dasknw.score(
+            train=str(self.folder / "train"),
+            query=str(path),
+            output=str(output),
+            cache=str(self.folder / "cache") if cached else None,
+            **options,
+        )
+        result = pd.read_parquet(output).drop(columns=query.columns)
+        assert_promise_kept(result[:20], pd.concat(self.parts), query[:20], **options)
+        return record
+
+
+@pytest.fixture
+def lake(tmp_path):
+    return Lake(tmp_path)
+
+
+@pytest.fixture
+def sorted_lake(lake, rng):
+    """File i has 40 rows with x just above 100 i, and the same `file` and `day`."""
+    for index in range(5):
+        x = 100 * index + rng.random(40)
+        day = np.datetime64("2024-01-01", "ms") + (x * 86_400_000).astype("timedelta64[ms]")
+        lake.add(x=x, day=day, file=np.full(40, index * 1.0), y=2 * x + rng.normal(size=40))
+    return lake
+
+
+@pytest.mark.parametrize(
+    ("x", "options", "files"),
+    [
+        ([200.1, 200.9], {}, 1),
+        ([100.5, 200.5], {"kernel": "epanechnikov"}, 2),
+        ([150.5], {}, 2),  # far from every row, so the nearest on both sides count
+        ([900.0], {}, 1),
+        ([150.5], {"kernel": "epanechnikov"}, 1),
+        ([200.5], {"tol": 0}, 5),
+        ([200.5], {"neighbors": 50}, 5),
+        ([0.5], {"weight": "file"}, 5),  # the nearest file weighs nothing
+    ],
+)
+def test_footers_spare_the_files_out_of_reach(sorted_lake, x, options, files):
+    record = sorted_lake.run({"x": x}, **LINE, **options)
+    assert (record["train_files_read"], record["train_rows"]) == (files, 200)
+
+
+def test_footers_compare_times_in_other_units(sorted_lake):
+    query = {"day": np.array(["2024-07-19T12:00"], "datetime64[ns]")}
+    record = sorted_lake.run(query, target="y", features=["day"], bandwidth="6h")
+    assert record["train_files_read"] == 1
+
+
+@pytest.mark.parametrize("gap", [None, np.nan])
+def test_rows_beyond_a_file_without_targets_are_found(sorted_lake, gap):
+    sorted_lake.add(
+        x=[500.0, 501.0, 502.0],
+        day=sorted_lake.parts[0].day[:3].to_numpy(),
+        file=[5.0] * 3,
+        y=[gap, gap, gap],
+    )
+    record = sorted_lake.run({"x": [501.0]}, **LINE)
+    assert record["skipped_rows"] == {"y": 3}
+
+
+def test_skipping_files_does_not_change_the_polynomial(sorted_lake):
+    # `file` is constant within reach but not overall, so the design is singular.
+    options = {"features": ["x", "file"], "bandwidth": {"x": 0.3, "file": np.inf}, "degree": 1}
+    sorted_lake.run({"x": [0.1, 0.9], "file": [0.0, 2.0]}, target="y", **options)
+
+
+def test_cached_gradients_survive_a_wider_range(lake, rng):
+    options = {"features": ["x", "z"], "bandwidth": 1, "metric": "manhattan", "gradient": True}
+    for extent in (0.4, 0.9):
+        x, z = extent * rng.random((2, 50))
+        lake.add(x=x, z=z, y=3 * x + z)
+        record = lake.run({"x": [0.1, 0.3], "z": [0.2, 0.2]}, cached=True, target="y", **options)
+    assert record["train_rows"] == 100
+
+
+def test_pruned_sums_from_the_cache_are_still_checked(lake, rng):
+    # The slope of a tight cluster feels rows so distant that pruning leaves them out.
+    options = LINE | {"bandwidth": 1, "kernel": "exponential", "degree": 1, "weight": "w"}
+    query, routes = {"x": np.full(400, 2e-5)}, []
+    for x in (np.r_[1e-6 * rng.random(100), 39 + rng.random(100)], 1e3 + rng.random(30_000)):
+        lake.add(x=x, y=1.0 * ((x > 1) & (x < 99)), w=np.ones(len(x)))
+        routes.append(lake.run(query, cached=True, **options)["route"])
+    assert routes == ["pruned", "direct"]
+
+
+def cramped(memory, train, query, **options):
+    """Return the plan and the result, when each thread has so many bytes."""
+    executor = Crowd()
+    executor.memory = memory
+    options = Regression(**options)
+    training = survey(source_of(train, options.train_columns, 5), options, executor)
+    arguments = training, [options], source_of(query, options.query_columns, 3)
+    return make_plan(*arguments), pa.table(to_arrow(predict(*arguments)[0])).to_pandas()
+
+
+@pytest.fixture
+def table(rng):
+    x, z, noise = rng.normal(size=(3, 2000))
+    columns = {"x": x, "z": z, "g": rng.integers(3, size=2000), "w": rng.exponential(size=2000)}
+    return pd.DataFrame(columns | {"y": np.sin(x) + noise})
+
+
+@pytest.fixture
+def awkward(table):
+    query = table[:200].copy()
+    query.loc[::40, "x"] = [np.nan, 9.0, -40.0, 1e6, np.nan]
+    query.loc[10, "g"] = 7
+    return query
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"features": ["x"], "bandwidth": 0.02},
+        {"features": ["x", "z"], "bandwidth": 0.5, "by": ["g"], "weight": "w"},
+    ],
+)
+def test_a_summary_in_regions_gives_the_same_result(table, awkward, options):
+    plan, result = cramped(1 << 16, table, awkward, target="y", route="cells", **options)
+    assert plan.steps[0].grid.regions > 1
+    assert len(plan.blocks) > 1
+    assert_promise_kept(result[::5], table, awkward[::5], target="y", **options)
+
+
+@pytest.mark.parametrize(
+    ("route", "options"),
+    [
+        ("pruned", {"neighbors": 50}),
+        ("pruned", {"degree": 1}),
+        ("moments", {"kernel": "epanechnikov"}),
+        ("products", {}),
+    ],
+)
+def test_blocks_of_queries_return_in_order(table, awkward, route, options):
+    plan, result = cramped(1 << 15, table, awkward, route=route, **LINE, **options)
+    assert len(plan.blocks) > 2
+    assert plan.batch < len(table) / 5
+    assert_promise_kept(result[::5], table, awkward[::5], **LINE, **options)
+
+
+@pytest.mark.parametrize("route", ["pruned", "cells"])
+def test_chunks_and_blocks_may_have_nothing_to_offer(table, route):
+    train = table[:90].copy()
+    train.loc[:29, "x"] = np.nan  # the whole first chunk
+    train.loc[train.g == 2, "w"] = 0
+    options = LINE | {"by": ["g"], "weight": "w"}
+    for query in (table[:12], train[:1]):
+        assert_matches_reference(route, train, query, **options)
+    assert score(route, train, table[:0], **options).shape == (0, 3)
+
+
+def test_the_sample_of_many_files_is_as_good_as_that_of_one(rng):
+    # Copies would make the rows look crowded, and a summary far smaller than it is.
+    train = pd.DataFrame(rng.random((100_000, 2)), columns=["x", "y"])
+    training, _, _ = prepare(train, train[:1], pieces=365, **LINE)
+    sample = np.asarray(training.profile.sample["x"])
+    assert len(np.unique(sample)) == len(sample) > 1500
+    assert_allclose(np.isin(train.x, sample).reshape(4, -1).sum(axis=1) / len(sample), 0.25, 0.3)
+
+
+@pytest.fixture
+def rare(rng):
+    """So few rows have a `y` or a weight that the survey's sample holds none of them."""
+    train = pd.DataFrame({"x": rng.random(20_000), "c": "a", "v": 1.0, "y": np.nan, "w": 0.0})
+    training, _, _ = prepare(train, train, **LINE | {"target": "v"})
+    unsampled = train.index[~train.x.isin(np.asarray(training.profile.sample["x"]))]
+    train.loc[unsampled[:3], ["y", "w"]] = [[1.0, 1.0], [2.0, 1.0], [4.0, 2.0]]
+    return train
+
+
+def test_a_rare_target_can_be_planned(rare):
+    options = {"target": ["v", "y"], "features": ["x", "c"], "bandwidth": {"x": 0.3, "c": 0.5}}
+    result = score("auto", rare, rare[:600], **options)
+    assert_promise_kept(result[:3], rare, rare[:3], **options)
+
+
+def test_rare_weights_can_be_planned_in_regions(rare):
+    options = LINE | {"target": "u", "weight": "w"}
+    rare["u"] = 2 * rare.x
+    _, result = cramped(1 << 20, rare, rare[:3], route="cells", **options)
+    assert_promise_kept(result, rare, rare[:3], **options)
+
+
+def test_a_group_without_one_target_is_unseen_for_that_target(table):
+    train = table[:60].assign(v=table.z.where(table.g != 1))
+    options = LINE | {"target": ["y", "v"], "by": ["g"]}
+    assert_matches_reference("pruned", train, table[:12], **options)
+
+
+@pytest.mark.parametrize("route", ["direct", "pruned"])
+def test_the_largest_float_as_a_feature_moves_no_other_fit(rng, route):
+    x = rng.random(60)
+    train = pd.DataFrame({"x": [*x, np.finfo(float).max], "y": [*2 * x, 0]})
+    result = score(route, train, pd.DataFrame({"x": [0.01, 0.5]}), **LINE, degree=1)
+    assert_allclose(result.prediction, [0.02, 1])

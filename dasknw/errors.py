@@ -17,4 +17,6 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     known = list(known)
     if nearest := get_close_matches(word, known, n=1):
         return f"Did you mean {nearest[0]!r}?"
+    if not known:
+        return "There are none."
     return f"Choose from: {', '.join(known[:20])}{', ...' * (len(known) > 20)}."

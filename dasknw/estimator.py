@@ -234,10 +234,7 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
                 training = survey(CollectionSource(tables, executor.lengths), options, executor)
             else:
                 training = survey(frames.in_memory(tables), options, executor)
-            if (
-                None in training.variables.bandwidths(options).values()
-                or options.neighbors == "auto"
-            ):
+            if training.needs_tuning(options):
                 from dasknw.tuning.search import choose
 
                 options = choose(training, options).options

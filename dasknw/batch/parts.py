@@ -40,7 +40,7 @@ class PartWriter:
         return Part(name, rows, count_statuses(result))
 
     def _write(self, url: str, chunks: Sequence[Chunk], result: Result) -> int:
-        schema = _beside(self.query_schema.empty_table(), result, 0).schema
+        schema = _beside(pa.Table.from_batches([], self.query_schema), result, 0).schema
         # Predictions seldom repeat, and trying a dictionary for them doubles the time.
         labels = [each.name for each in schema if not pa.types.is_floating(each.type)]
         rows = 0

@@ -50,7 +50,7 @@ def plan(job: JobFile = None, **options: Any) -> dict[str, Any]:
         open_publication(dated.output, dated.storage_options).check()
     with show_progress() as progress, inputs.surveyed(progress) as training:
         regression = dated.regression
-        if tunes := _needs_tuning(training, regression):
+        if tunes := training.needs_tuning(regression):
             from dasknw.tuning.search import starting_point
 
             regression = starting_point(training, regression)
@@ -88,7 +88,7 @@ def run(job: Job, progress: Progress | None = None) -> Record:
             **_fit(training, regression, queries),
             "tuning": tuning,
             "train_files": len(inputs.train.files),
-            "train_files_read": len(outcome.files_read),
+            "train_files_read": len(inputs.train.files if tuning else outcome.files_read),
             "status": {name: statuses[name] for name in STATUSES},
             "route": described["route"],
             "plan": described,
@@ -119,15 +119,11 @@ def _open(job: Job) -> tuple[Inputs, ParquetSource]:
     return inputs, inputs.queries
 
 
-def _needs_tuning(training: Training, options: Regression) -> bool:
-    return None in training.variables.bandwidths(options).values() or options.neighbors == "auto"
-
-
 def tuned(
     training: Training, options: Regression, holdout: "Holdout | None" = None
 ) -> tuple[Regression, dict[str, Any] | None]:
     """Return the options with every "auto" resolved, and how that was judged."""
-    if not _needs_tuning(training, options):
+    if not training.needs_tuning(options):
         return options, None
     from dasknw.tuning.search import choose
 

@@ -5,7 +5,6 @@ import math
 import numpy as np
 
 from dasknw.diagnosis.trial import Trial
-from dasknw.diagnosis.units import raw_unit
 from dasknw.model.profile import raw_values
 from dasknw.model.results import Result
 from dasknw.model.units import SECONDS
@@ -34,11 +33,11 @@ def nearest_neighbor(trial: Trial) -> Result:
             continue
         columns = [trial.sample[name] for name in feature.columns if name in trial.sample]
         spreads = [
-            (c % (feature.period * raw_unit(feature)) if feature.period else c).std()
+            (c % (feature.period * feature.raw_unit) if feature.period else c).std()
             for c in columns
         ]
         spread = math.hypot(*spreads) / math.sqrt(len(spreads) or 1)
-        widths[feature.name] = stretch * spread / raw_unit(feature) or math.inf
+        widths[feature.name] = stretch * spread / feature.raw_unit or math.inf
     update = {
         "kernel": "uniform",
         "neighbors": 1,

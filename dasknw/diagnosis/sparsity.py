@@ -10,7 +10,6 @@ import pyarrow as pa
 from dasknw.diagnosis.rivals import dimensions
 from dasknw.diagnosis.trial import MOST_ROWS, Trial
 from dasknw.diagnosis.uniform import cube_span, nearest_in_ball
-from dasknw.diagnosis.units import raw_unit
 from dasknw.engine.scoring import predict
 from dasknw.engine.tasks import READ_ROWS, cut
 from dasknw.engine.training import Training, chunks_for, streams
@@ -37,7 +36,7 @@ def window(training: Training, trial: Trial, result: Result) -> dict[str, Any]:
     for feature, width in widths.items() if not trial.variables.one_bandwidth else ():
         for name in filter(trial.sample.__contains__, feature.columns):
             low, high = training.profile.ranges[name]
-            extent = min(high - low, feature.period * raw_unit(feature) or math.inf)
+            extent = min(high - low, feature.period * feature.raw_unit or math.inf)
             spans[name] = min(breadth * width / extent, 1.0) if width < math.inf else 1.0
     return {
         "dimensions": p,
@@ -91,7 +90,7 @@ def support(
 def _widths(trial: Trial) -> dict[Feature, float]:
     """Return the continuous features' bandwidths, in the units of their raw values."""
     widths = trial.variables.bandwidths(trial.options)
-    return {f: (widths[f.name] or math.inf) * raw_unit(f) for f in trial.variables.continuous}
+    return {f: (widths[f.name] or math.inf) * f.raw_unit for f in trial.variables.continuous}
 
 
 def _radii(trial: Trial, result: Result) -> np.ndarray:

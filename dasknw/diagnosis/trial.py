@@ -3,14 +3,12 @@
 import math
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import replace
 
 import numpy as np
 
 from dasknw.errors import InputError
 from dasknw.model.profile import raw_values
 from dasknw.model.results import Result, column_name
-from dasknw.model.variables import Variables
 from dasknw.options import Regression
 from dasknw.tuning.holdout import Holdout
 from dasknw.tuning.sample import take
@@ -45,8 +43,6 @@ class Trial:
         """Predict for these held-out rows. Candidates may give the features new roles."""
         holdout = copy(self.holdout)
         holdout.columns = self.columns if rows is None else take(self.columns, rows)
-        variables = Variables(candidates[0], holdout.training.source.schema)
-        holdout.training = replace(holdout.training, variables=variables)
         return holdout.predict(candidates, internals=True)
 
     def stacked(self, result: Result, quantity: str = "prediction") -> np.ndarray:

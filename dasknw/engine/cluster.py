@@ -134,9 +134,9 @@ class ClusterExecutor(Executor):
 
     def close(self) -> None:
         with self._cleanup:
-            unfinished = [future for future in list(self._futures) if not future.done()]
-            if unfinished and self.client.status == "running":
-                self.client.cancel(unfinished)
+            # Not `cancel`, which trips an assertion in the scheduler when tasks depend on others.
+            for future in list(self._futures):
+                future.release()
 
     def _inspect_if_due(self) -> None:
         if time.monotonic() - self._inspected >= INSPECTION_SECONDS:

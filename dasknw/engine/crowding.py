@@ -34,9 +34,7 @@ class Crowding:
         self.dimension = min(1.45 / max(np.log(far / self._near).mean(), 1e-9), max(layout.axes, 1))
         sizes = fit.spread.rows[0]
         self.group_share = float(sizes @ sizes / sizes.sum() ** 2)
-        self.labels = (
-            len({tuple(row) for row in rows[:, layout.discrete].tolist()}) if layout.discrete else 1
-        )
+        self.labels = len({tuple(row) for row in rows[:, layout.discrete].tolist()}) or 1
 
     def share(self, radius: float | np.ndarray) -> np.ndarray:
         """Return, for each probe, the share of rows within so many bandwidths."""

@@ -9,7 +9,7 @@ from dasknw.engine.routing import Step, Work, choose
 from dasknw.engine.tasks import CHUNK_ROWS, Assignment, assign, cut
 from dasknw.engine.training import Training, chunks_for, partitioned, streams
 from dasknw.model.fit import Fit, fits_for
-from dasknw.model.variables import Variables
+from dasknw.model.variables import Variables, roles
 from dasknw.options import Regression
 from dasknw.sources.base import Chunk, Source
 
@@ -109,7 +109,7 @@ def make_plan(
     members = []
     for options in candidates:
         variables = training.variables
-        if (options.past_only, options.features) != (variables.past_only, variables.listed):
+        if roles(options) != variables.roles:
             variables = Variables(options, source.schema)
         variables.check_queries(queries.schema)
         own = fits_for(options, variables, training.profile, training.frame, fold)

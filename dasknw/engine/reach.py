@@ -44,6 +44,7 @@ def within_reach(
         or options.metric != "euclidean"
         or callable(options.kernel)
         or None in bandwidths.values()
+        or (options.degree and math.inf in bandwidths.values())
     ):
         return chunks
     radius = kernels.reach(options.kernel, _NOTHING * bool(options.tol))

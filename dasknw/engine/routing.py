@@ -235,6 +235,8 @@ def _split(fit: Fit, cell: Grid, work: Work, held: float, carrying: float) -> Gr
     if regions <= 1:
         return cell
     sample = fit.encoder.rows([fit.encoder.profile.sample])[:, : fit.layout.axes]
+    if not len(sample):
+        return cell
     extents = np.ptp(np.quantile(sample, [0.02, 0.98], axis=0), axis=0) / cell.widths
     # Stripes along the last axis share no carrying.
     axis = len(extents) - 1 if extents[-1] >= 2 * regions else int(extents.argmax())

@@ -116,7 +116,10 @@ class _Graph:
             assignments = self.assignments
             # A window set by neighbours changes with any row, so its sums are not worth keeping.
             if self.reuse and not any(fit.neighbors for _, fit in pairwise):
-                work = [(at, fit.identity) for at, fit in pairwise], [c.fingerprint for c in chunks]
+                work = (
+                    [(at, fit.identity, steps[at].vouches) for at, fit in pairwise],
+                    [c.fingerprint for c in chunks],
+                )
                 entry_bytes = self.plan.block_bytes * len(self.plan.blocks)
                 assignments = [
                     self.reuse.keyed(each, work)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
 from itertools import accumulate, groupby, islice
 from typing import Any, TypeVar
 
@@ -81,7 +80,7 @@ def _recall(
         cache.store(key, (frame and frame.stamp, partial.states))
         return partial
 
-    return reduce(Partial.merged, (one(*entry) for entry in entries))
+    return Executor().reduce(Partial.merged, (one(*entry) for entry in entries))
 
 
 def cut(

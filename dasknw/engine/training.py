@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from itertools import chain
 
 from dasknw.engine.cache import Cache
 from dasknw.engine.executors import Executor
@@ -36,6 +36,9 @@ class Training:
     @property
     def skipped(self) -> dict[str, int]:
         return self.profile.skipped
+
+    def needs_tuning(self, options: Regression) -> bool:
+        return None in self.variables.bandwidths(options).values() or options.neighbors == "auto"
 
 
 def streams(source: Source, executor: Executor, least_rows: int = _LEAST_ROWS) -> int:
@@ -76,7 +79,8 @@ def survey(
         variables.check_queries(queries.schema)
         near = within_reach(chunks, queries, options, variables)
     variables.bandwidths(options)  # a bad one is refused before any work
-    for name in set(options.target) & set(options.features):
+    features = {name.casefold() for name in options.features}
+    for name in (name for name in options.target if name.casefold() in features):
         logging.getLogger("dasknw").warning(
             "The target %r is also a feature, so it predicts itself.", name
         )
@@ -124,7 +128,7 @@ def _profile(
         for batch in chunk.read(columns, rows)
     )
     first = next(parts, None)
-    return {} if first is None else {0: reduce(Profile.merged, parts, first)}
+    return {} if first is None else {0: Executor().reduce(Profile.merged, chain([first], parts))}
 
 
 def _checked(found: Profile | None, variables: Variables) -> Profile:

@@ -51,6 +51,9 @@ def finish(fit: Fit, queries: Queries, sums: Sums, vouch: bool, internals: bool)
             out = {name: values[:, part] for name, values in found.items()}
             doubtful[part] = batch.fill(out, vouch)
     found["status"][:, queries.unseen] = results.UNSEEN_CATEGORY
+    if fit.layout.grouped and not fit.spread.rows[0].all():  # some group lacks just this target
+        group = queries.rows[queries.live, fit.layout.group].astype(np.intp)
+        found["status"][:, queries.live[fit.spread.rows[0, group] == 0]] = results.UNSEEN_CATEGORY
     found["status"][:, queries.missing] = results.MISSING_FEATURE
     found["kernel_mass"][:, queries.missing] = np.nan
     if not doubtful.any():

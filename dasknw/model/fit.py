@@ -64,7 +64,12 @@ class Fit:
     @property
     def identity(self) -> tuple:
         """Equal for fits whose sums are interchangeable, given one frame."""
-        return self.shape, self.encoder.identity, self.parameters.tobytes(), self.stepped
+        return (
+            self.shape,
+            self.encoder.identity,
+            self.parameters.tobytes(),
+            self.stepped and self.encoder.geometry.steps(),
+        )
 
     @property
     def needs_vouching(self) -> bool:
@@ -129,6 +134,7 @@ def fits_for(
             degree=options.degree,
             slopes=curve_gradient and analytic,
             adaptive=bool(options.neighbors),
+            vast=geometry.vast,
             exp_degree=next(degree for degree, error in EXP_ERRORS.items() if error <= leeway),
         )
         own = spread if all(complete) else Spread(*(field[chosen] for field in spread))

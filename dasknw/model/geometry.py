@@ -12,9 +12,9 @@ import numpy as np
 from dasknw.errors import InputError
 from dasknw.model.columns import Columns
 from dasknw.model.profile import Profile, raw_values
+from dasknw.model.units import EARTH_RADIUS_KM
 from dasknw.model.variables import Feature
 
-EARTH_RADIUS_KM = 6371.0088
 _DEGREE = math.pi / 180
 
 
@@ -45,6 +45,7 @@ class Geometry:
         lengths |= {f.name: 2.0 ** math.ceil(math.log2(extent[f.name])) for f in others}
         self.widths = [lengths[f.name] for f in self.features for _ in range(f.coordinates)]
         self.polynomial = range(len(self.widths))
+        self.vast = any(extent[name] > 1e250 * length for name, length in lengths.items())
         if self.on_sphere:
             # 1 - cos is half the squared chord between unit vectors. The fit sees raw features.
             self.widths = [math.sqrt(2 * width) for width in self.widths] + [1.0] * (
@@ -52,7 +53,7 @@ class Geometry:
             )
             self.polynomial = range(len(measured), len(self.widths))
         self._steps = {
-            f.name: 1e-6 * min(lengths[f.name] / _unit(f), extent[f.name] / _unit(f) or math.inf)
+            f.name: 1e-6 * min(bandwidths[f.name] * f.raw_unit, extent[f.name] or math.inf)
             for f in measured
         }
 
@@ -117,11 +118,6 @@ def _in_ticks(feature: Feature, length: float) -> float:
     return (
         float(f"{length * feature.ticks_per_second:.15g}") if feature.ticks_per_second else length
     )
-
-
-def _unit(feature: Feature) -> float:
-    """Coordinates in one unit of the raw column."""
-    return EARTH_RADIUS_KM * _DEGREE if feature.kind == "geo" else 1.0
 
 
 def _per_unit(feature: Feature) -> float:

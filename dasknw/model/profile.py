@@ -13,6 +13,7 @@ from dasknw.model.columns import Columns, arrow, codes, elapsed, instants, numbe
 from dasknw.model.variables import Feature, Variables
 
 SAMPLE_ROWS = 2048  # evenly spaced rows, from which the planner estimates costs
+_GOLDEN = (5**0.5 - 1) / 2
 
 
 class Spread(NamedTuple):
@@ -103,8 +104,10 @@ class Profile:
         )
 
     def _sample_with(self, other: "Profile") -> Columns:
-        share = SAMPLE_ROWS / max(self.rows + other.rows, 1)
-        ours, theirs = (_thinned(part.sample, round(part.rows * share)) for part in (self, other))
+        # Rounding at random lets even the smallest batch into the sample now and then.
+        rows = max(self.rows + other.rows, 1)
+        count = int(SAMPLE_ROWS * other.rows / rows + rows * _GOLDEN % 1)
+        ours, theirs = _thinned(self.sample, SAMPLE_ROWS - count), _thinned(other.sample, count)
         return {
             name: np.concatenate([column, theirs[name]])
             if isinstance(column, np.ndarray) and isinstance(theirs[name], np.ndarray)
@@ -125,9 +128,14 @@ def _thinned(columns: Columns, count: int) -> Columns:
     rows = len(next(iter(columns.values())))
     if rows <= count and all(isinstance(column, np.ndarray) for column in columns.values()):
         return columns
-    # Steps of the golden ratio fall evenly, yet keep no time with a pattern in the rows.
-    spread = (np.arange(count) * 0.6180339887498949 % 1 * rows).astype(np.int64)
-    return _take(columns, np.arange(rows) if rows <= count else np.sort(spread))
+    if rows <= count:
+        return _take(columns, np.arange(rows))
+    # One row from each stretch, at a place that keeps no time with any pattern in the rows.
+    steps = np.arange(count + 1)
+    edges = steps * rows // max(count, 1)
+    return _take(
+        columns, edges[:-1] + ((steps[1:] + rows) * _GOLDEN % 1 * np.diff(edges)).astype(np.int64)
+    )
 
 
 def _factorised(array: pa.Array) -> tuple[pa.Array, np.ndarray]:

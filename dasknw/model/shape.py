@@ -95,6 +95,7 @@ class Shape:
     degree: int
     slopes: bool  # whether the sums give the derivative of a degree-0 curve
     adaptive: bool  # each query has its own window: 1 / radius^2, and whether K is flat in it
+    vast: bool  # some row, such as a placeholder of 1e308, is so far off that offsets overflow
     exp_degree: int  # of the polynomial that stands for 2^t
 
     @property

@@ -5,6 +5,7 @@ import re
 
 from dasknw.errors import InputError
 
+EARTH_RADIUS_KM = 6371.0088
 SECONDS = {
     "d": 86400.0,
     "h": 3600.0,

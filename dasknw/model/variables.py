@@ -3,13 +3,13 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, get_args
 
 import pyarrow as pa
 
 from dasknw.errors import InputError, suggestion
 from dasknw.model import units
-from dasknw.model.columns import TIMES, Column, Columns, joined, labels, plain, sort_of
+from dasknw.model.columns import TIMES, Column, Columns, Sort, joined, labels, plain, sort_of
 from dasknw.model.columns import ticks_per_second as ticks_in
 from dasknw.options import Regression, Width
 
@@ -35,6 +35,13 @@ class Feature:
     def coordinates(self) -> int:
         """A circle lies in a plane, and the globe in space."""
         return {"periodic": 2, "geo": 3}.get(self.kind, 1)
+
+    @property
+    def raw_unit(self) -> float:
+        """The column's own units in a base unit: ticks in a second, or degrees in a kilometre."""
+        if self.kind == "geo":
+            return math.degrees(1 / units.EARTH_RADIUS_KM)
+        return self.ticks_per_second or 1.0
 
     @property
     def units(self) -> dict[str, float]:
@@ -64,6 +71,12 @@ class Feature:
         return length
 
 
+def roles(options: Regression) -> tuple:
+    """Return the options that `Variables` depends on, apart from targets, weights and groups."""
+    kinds = options.categorical, options.ordinal, options.periodic, options.geo
+    return options.features, *kinds, options.past_only, options.metric, options.degree
+
+
 class Variables:
     """A regression's columns, checked against the training schema."""
 
@@ -72,7 +85,7 @@ class Variables:
             raise InputError(f"Give `{'features' if options.target else 'target'}`.")
         self.targets, self.weight = options.target, options.weight
         self.by, self.past_only = options.by, options.past_only
-        self.listed, self.query_columns = options.features, options.query_columns
+        self.roles, self.query_columns = roles(options), options.query_columns
         self.types = {name: _type(schema, name, "training data") for name in options.train_columns}
         # These metrics see the raw features, and one bandwidth divides their distance.
         self.one_bandwidth = callable(options.metric) or options.metric in ("cosine", "mahalanobis")
@@ -92,14 +105,15 @@ class Variables:
         self._check_method(options)
 
     def _require(self, name: str, sorts: tuple[str, ...], role: str) -> None:
-        if (sort := sort_of(self.types[name])) not in sorts:
+        if (sort := sort_of(self.types[name])) == "nulls":
+            raise InputError(f"No training row is usable: the column {name!r} is all null.")
+        if sort not in sorts:
             raise InputError(f"{role} needs {' or '.join(sorts)}, but {name!r} holds {sort}.")
 
     def _feature(self, name: str, options: Regression) -> Feature:
         type_ = self.types[name]
         sort = sort_of(type_)
-        if sort == "nulls":
-            raise InputError(f"No training row is usable: the column {name!r} is all null.")
+        self._require(name, get_args(Sort), "A feature")
         if name in options.geo:
             for column in options.geo:
                 self._require(column, ("numbers",), "`geo`")
@@ -186,6 +200,10 @@ class Variables:
             for feature in self.continuous
             if (units.is_in(feature.units, value) if isinstance(value, str) else not feature.units)
         }
+        if not covered and isinstance(value, str):
+            covered = {
+                feature.name: value for feature in self.continuous if feature.units
+            }  # to refuse
         if not covered:
             raise InputError(
                 f"The bandwidth {value!r} suits no feature. A lone number covers numeric features; "

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dasknw.diagnosis.units import raw_unit
 from dasknw.engine.planning import make_plan
 from dasknw.engine.scoring import predict
 from dasknw.engine.training import Training
@@ -128,7 +127,7 @@ def _axes(training: Training, options: Regression, points: int) -> dict[str, Axi
             feature, values = numeric[name]
             line = _line(feature, values, points)
             stored = _stored(training, feature, np.r_[values[row], line])
-            length = float(np.ptp(line)) / raw_unit(feature) / (widths[feature.name] or math.inf)
+            length = float(np.ptp(line)) / feature.raw_unit / (widths[feature.name] or math.inf)
             axes[name] = Axis(name, stored[1:], stored[:1], True, length)
         elif name in labels:
             feature = discrete.get(name, Feature(name, "categorical", (name,)))

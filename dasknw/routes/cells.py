@@ -72,14 +72,15 @@ def sums_from(fit: Fit, summary: Summary, queries: Queries) -> Sums:
         size = grid.order**layout.axes
         weights, beyond = _weights(fit, summary)
         ranks = _ranks(summary.keys)
+        levels, links, matrices, limits = _levels(fit, grid)
         carry(
-            *(summary.moments, weights, summary.keys, ranks, np.argsort(ranks[0])),
-            *(*_levels(fit, grid), beyond),
-            *(targets, counts, queries.rows, order, np.array(grid.widths), sums.values),
-            *(size, size * (layout.channels - layout.squares)),
+            summary.moments, weights, summary.keys, ranks, np.argsort(ranks[0]),
+            levels, links, matrices, limits, beyond,
+            targets, counts, queries.rows, order, np.array(grid.widths), sums.values,
+            size, size * (layout.channels - layout.squares),
             routine(cell_tiles.translate, layout.axes, grid.order),
             routine(cell_tiles.evaluate, layout.axes, grid.order),
-        )
+        )  # fmt: skip
         # `beyond` has charged each query for the loose rows past its horizon.
         centres = (targets[:, -layout.axes :] + 0.5) * grid.widths
         near = within(centres, summary.loose, _HORIZON * fit.widths + grid.widths)

@@ -10,7 +10,9 @@ import logging
 import os
 import threading
 import types
+import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, wraps
 from pathlib import Path
 from typing import Annotated, Any, ParamSpec, TypeVar, get_type_hints
@@ -19,7 +21,6 @@ import numba
 import numpy as np
 from llvmlite import binding
 
-Floats = Annotated[np.ndarray, numba.float64[::1]]
 Matrix = Annotated[np.ndarray, numba.float64[:, ::1]]
 Indices = Annotated[np.ndarray, numba.int64[::1]]
 IndexMatrix = Annotated[np.ndarray, numba.int64[:, ::1]]
@@ -88,20 +89,35 @@ def variant(
 def _built(function: Any, build: Callable[[Any, bool], Any], folder: Path | None) -> Any:
     if folder is None:
         return build(function, False)
-    stored = list(folder.glob(f"*/*{function.__qualname__}*"))
-    if not stored:
+    pattern = f"*/*{function.__qualname__}*"
+    if not _sealed(list(folder.glob(f"{pattern}.nb[ic]"))):
         _say_compiling()
+        for path in folder.glob(pattern):
+            path.unlink(missing_ok=True)
     config: Any = numba.config
     theirs, config.CACHE_DIR = config.CACHE_DIR, str(folder)
     try:
-        return build(function, True)
-    except Exception:
-        # A damaged entry or a full disk costs only time. Any other fault will recur just below.
-        for path in stored:
-            path.unlink(missing_ok=True)
+        built = build(function, True)
+    except (OSError, RuntimeError):  # the disk is full, or Numba cannot use the folder
         return build(function, False)
     finally:
         config.CACHE_DIR = theirs
+    with suppress(OSError):
+        for path in folder.glob(f"{pattern}.nb[ic]"):
+            _seal(path).touch()
+    return built
+
+
+def _seal(path: Path) -> Path:
+    """An empty file named for an entry's checksum. Numba would run damaged code."""
+    return path.with_suffix(f".{zlib.crc32(path.read_bytes()):08x}")
+
+
+def _sealed(entries: list[Path]) -> bool:
+    try:
+        return len(entries) == 2 and all(_seal(path).exists() for path in entries)
+    except OSError:
+        return False
 
 
 @cache

@@ -77,10 +77,9 @@ class Summariser:
     def _absorb(self, rows: np.ndarray) -> None:
         layout, known = self.layout, len(self._keys)
         cells, keys = distinct(rows, self._columns, self._widths, self._keys)
-        geometry = np.empty((len(keys), layout.axes, 2))
-        geometry[:, :, 0] = (keys[:, -layout.axes :] + 0.5) * self.grid.widths
-        geometry[:, :, 1] = np.divide(2, self.grid.widths)
-        geometry = geometry.reshape(len(keys), 2 * layout.axes)
+        geometry = np.empty((len(keys), 2 * layout.axes))
+        geometry[:, ::2] = (keys[:, -layout.axes :] + 0.5) * self.grid.widths
+        geometry[:, 1::2] = np.divide(2, self.grid.widths)
         if layout.axes == 1 and len(keys) * self._moments.strides[0] < _CACHE_BYTES:
             # Such moments stay in the processor's cache, so rows need no sorting to reach them.
             moments = np.zeros((len(keys), self._moments.shape[1]))

@@ -103,7 +103,10 @@ class _Products:
         if key not in self.known:
             if term.monomial:
                 shorter = self.of(term._replace(monomial=term.monomial[:-1]))
-                self.known[key] = shorter * self.pack.offset(self.record, term.monomial[-1])
+                offset = self.pack.offset(self.record, term.monomial[-1])
+                self.known[key] = shorter * (
+                    offset.min(1e300).max(-1e300) if self.pack.shape.vast else offset
+                )
             elif term.factor == "square":
                 self.known[key] = self.of(term._replace(factor="kernel")) ** 2
             else:

@@ -93,6 +93,17 @@ def _sink(keys: np.ndarray, items: np.ndarray, size: int, key: float, item: int)
     keys[place], items[place] = key, item
 
 
+@inlined
+def _rise(keys: np.ndarray, items: np.ndarray, size: int, key: float, item: int) -> None:
+    """Add to such a heap."""
+    place = size
+    while place and keys[(place - 1) // 2] < key:
+        parent = (place - 1) // 2
+        keys[place], items[place] = keys[parent], items[parent]
+        place = parent
+    keys[place], items[place] = key, item
+
+
 @compiled
 def descend(
     rows: MatrixIn,
@@ -117,7 +128,8 @@ def descend(
     lanes, found = np.empty((1 if nearest else state.shape[1], LANES)), np.empty((TILE, LANES))
     urgency, waiting = np.empty(len(nodes)), np.empty(len(nodes), np.int64)
     unused = np.empty(state.shape[1], np.int64)
-    pack_at, lanes_at, parameters_at = at(columns), at(lanes), at(parameters)
+    pack_at, lanes_at, settings = at(columns), at(lanes), at(parameters)
+    out_at = at(found) if nearest else lanes_at
     for pack in range(len(packs)):
         first, end = packs[pack, FIRST], packs[pack, END]
         _load(queries, order, first, end, columns)
@@ -132,33 +144,19 @@ def descend(
                 start, stop = nodes[node, PROXY], nodes[node, PROXY] + proxies
             elif left and verdict != WHOLE:
                 for child in range(left, left + 2):
-                    verdict = call(judge, at(boxes, child), pack_at, lanes_at, parameters_at, 0)
+                    verdict = call(judge, at(boxes, child), pack_at, lanes_at, settings, 0)
                     if verdict == SKIP:
                         continue
-                    place, size = size, size + 1
-                    while place and urgency[(place - 1) // 2] < verdict:
-                        urgency[place], waiting[place] = (
-                            urgency[(place - 1) // 2],
-                            waiting[(place - 1) // 2],
-                        )
-                        place = (place - 1) // 2
-                    urgency[place], waiting[place] = verdict, child
-                continue
-            # The queries have learnt more since this box was queued.
-            elif (
-                judge and call(judge, at(boxes, node), pack_at, lanes_at, parameters_at, 0) == SKIP
-            ):
+                    _rise(urgency, waiting, size, verdict, child)
+                    size += 1
                 continue
             for row in range(start, stop, TILE):
+                # The queries have learnt more since the box was queued, or since its last tile.
+                again = judge and (row == start or nearest)
+                if again and call(judge, at(boxes, node), pack_at, lanes_at, settings, 0) == SKIP:
+                    break
                 count = min(TILE, stop - row)
-                if call(
-                    visit,
-                    at(rows, row),
-                    count,
-                    pack_at,
-                    at(found) if nearest else lanes_at,
-                    parameters_at,
-                ):
+                if call(visit, at(rows, row), count, pack_at, out_at, settings):
                     return 1.0
                 for lane in range(LANES * nearest):
                     heap = state[order[min(first + lane, end - 1)]]

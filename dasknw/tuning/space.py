@@ -10,7 +10,6 @@ import numpy as np
 from dasknw.engine.training import Training
 from dasknw.model import kernels, units
 from dasknw.model.columns import Columns, numbers
-from dasknw.model.geometry import EARTH_RADIUS_KM
 from dasknw.model.profile import raw_values
 from dasknw.model.variables import Feature
 from dasknw.options import Regression, Width
@@ -19,7 +18,6 @@ OCTAVE = 64  # steps that double a bandwidth
 Point = tuple[int, ...]
 
 _MOST_NEIGHBORS = 2048
-_DEGREE_KM = EARTH_RADIUS_KM * math.pi / 180
 
 
 def _steps(value: float) -> int:
@@ -119,7 +117,7 @@ class Space:
     def _lines(self, feature: Feature, sample: Columns) -> list[np.ndarray]:
         """Return a feature's columns in the unit of its bandwidth."""
         origin = self._training.frame.origins.get(feature.name, 0)
-        unit = _DEGREE_KM if feature.kind == "geo" else 1 / (feature.ticks_per_second or 1)
+        unit = 1 / feature.raw_unit
         lines = [values * unit for values in raw_values(feature, sample, origin)]
         if not any(np.ptp(line) for line in lines):  # the sample missed the few rows that differ
             return [np.array(self._training.profile.ranges[c]) * unit for c in feature.columns]

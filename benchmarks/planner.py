@@ -45,7 +45,7 @@ def compare(executor: Executor, train: pd.DataFrame, query: pd.DataFrame, **opti
     choice = make_plan(*prepare("auto")).describe()
     if choice["seconds"] > PATIENCE:
         return None
-    chosen, forced, columns = run("auto"), [], {}
+    chosen, forced, columns = run("auto"), {}, {}
     for route in get_args(RouteName):
         try:
             estimate = make_plan(*prepare(route)).describe()["seconds"]
@@ -54,9 +54,10 @@ def compare(executor: Executor, train: pd.DataFrame, query: pd.DataFrame, **opti
             continue
         columns[route] = f"({duration(estimate)})"
         if route == choice["route"] or estimate < max(PATIENCE / 3, 4 * chosen.seconds):
-            forced.append(run(route).seconds)
-            columns[route] = f"{duration(forced[-1])} {columns[route]}"
-    loss = chosen.seconds / min(forced)
+            forced[route] = run(route).seconds
+            columns[route] = f"{duration(forced[route])} {columns[route]}"
+    # Forcing the chosen route runs the same code, so it is a second timing of the choice.
+    loss = min(chosen.seconds, forced[choice["route"]]) / min(forced.values())
     return columns | {
         "Choice": choice["route"],
         "Time": duration(chosen.seconds),

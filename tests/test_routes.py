@@ -97,7 +97,7 @@ CASES = {
     "linear plane": (LINEAR + INTERFACES, PLANE | ALL | WEIGHED | BOTH | {"degree": 1}),
     "linear in an ignored feature": (PAIRWISE, widths(a=0.05, b=math.inf) | ALL | {"degree": 1}),
     "least squares": (PAIRWISE, PLANE | {"bandwidth": math.inf, "degree": 1}),
-    "quadratic": (PAIRWISE, PLANE | ALL | WEIGHED | {"degree": 2}),
+    "quadratic": (LINEAR, PLANE | ALL | WEIGHED | {"degree": 2}),
     "quadratic, narrow": (PAIRWISE, PLANE | ROUND | {"bandwidth": 0.025, "degree": 2}),
     # Kernels
     **{f"{kernel} line": (COMPACT, LINE | ALL | {"kernel": kernel}) for kernel in naive.COMPACT},
@@ -130,7 +130,7 @@ CASES = {
     "durations": (LINEAR, widths(wait="36h", a=0.2) | ALL),
     "periodic": (LINEAR + INTERFACES, CLOCK | ALL),
     "periodic, linear": (LINEAR, CLOCK | widths(hour=3.0, a=0.2) | ALL | {"degree": 1}),
-    "periodic, quadratic": (PAIRWISE, CLOCK | ALL | {"degree": 2}),
+    "periodic, quadratic": (LINEAR, CLOCK | ALL | {"degree": 2}),
     "periodic time": (LINEAR, widths(when="2h") | ALL | {"periodic": {"when": "24h"}}),
     "geo": (LINEAR + INTERFACES, GLOBE | ALL),
     "geo, plain": (GAUSSIAN, GLOBE),

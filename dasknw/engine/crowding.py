@@ -3,6 +3,8 @@
 Queries are taken to fall as the rows do. The figures steer the planner and nothing else.
 """
 
+import math
+
 import numpy as np
 
 from dasknw.model.fit import Fit
@@ -34,7 +36,14 @@ class Crowding:
         self.dimension = min(1.45 / max(np.log(far / self._near).mean(), 1e-9), max(layout.axes, 1))
         sizes = fit.spread.rows[0]
         self.group_share = float(sizes @ sizes / sizes.sum() ** 2)
-        self.labels = len({tuple(row) for row in rows[:, layout.discrete].tolist()}) or 1
+        self.labels = (
+            len({tuple(row) for row in rows[:, layout.discrete].tolist()})
+            if layout.discrete and len(rows)
+            else 1
+        )
+        if self.labels > len(rows) / 4:  # then the sample has missed many
+            known = fit.encoder.profile.labels
+            self.labels = min(math.prod(len(known[f.name]) for f in fit.encoder.discrete), 10**9)
 
     def share(self, radius: float | np.ndarray) -> np.ndarray:
         """Return, for each probe, the share of rows within so many bandwidths."""

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dasknw.engine.routing import Step, Work, choose
+from dasknw.engine.costs import Work
+from dasknw.engine.routing import Step, choose
 from dasknw.engine.tasks import CHUNK_ROWS, Assignment, assign, cut
 from dasknw.engine.training import Training, chunks_for, partitioned, streams
 from dasknw.model.fit import Fit, fits_for
@@ -15,6 +16,7 @@ from dasknw.sources.base import Chunk, Source
 
 _TASK_SECONDS = 4.0  # long enough to hide the scheduler, short enough to lose little to a fault
 _SHARED_SECONDS = 0.002  # less work than this is not worth sharing out
+_READ_NANOSECONDS = 4  # for one value of a Parquet file; a query's are also written
 _MOST_TASKS = 20_000
 _WORKING_SHARE = 8  # a block or a batch takes this part of a thread's memory, as copies come and go
 
@@ -64,30 +66,31 @@ class Plan:
         )
 
     def describe(self) -> dict[str, Any]:
-        main = max(self.steps, key=lambda step: step.cost)
-        grids = [step.grid for step in self.steps if step.grid]
-        each_block = 2 + 2 * len(self.assignments(self.pair_tasks)) * (
-            (len(grids) < len(self.steps)) + self.vouches + bool(main.fit.neighbors)
-        )
-        once = sum(2 * grid.regions * self.summary_tasks(grid.regions) for grid in grids)
+        main, training = max(self.steps, key=lambda step: step.cost), self.training
+        regions = [step.grid.regions for step in self.steps if step.grid]
+        passes = (len(regions) < len(self.steps)) + self.vouches + bool(main.fit.neighbors)
+        each_block = 2 * (1 + passes * len(self.assignments(self.pair_tasks)) + sum(regions))
+        once = sum(2 * count * self.summary_tasks(count) for count in regions)
         held = max(
             step.summary_bytes / step.grid.regions if step.grid else 0 for step in self.steps
         )
-        batch_bytes = min(self.batch, self.training.source.rows) * 8 * main.fit.layout.width
+        rows, width = training.source.rows, main.fit.layout.width
+        queries = sum(chunk.rows for block in self.blocks for chunk in block)
+        read = rows * (1 + (sum(regions) or len(self.blocks))) + 8 * queries
+        cost = _READ_NANOSECONDS * read * width + sum(step.cost for step in self.steps)
         reuse = (
             "summaries of unchanged files" if main.grid else "sums for unchanged queries and files"
         )
+        if main.fit.neighbors:
+            reuse = "the survey of unchanged files"
         return {
             "route": main.route,
             "reason": main.reason,
-            "tasks": once
-            + len(self.blocks) * (each_block + 2 * sum(grid.regions for grid in grids)),
+            "tasks": once + len(self.blocks) * each_block,
             "blocks": len(self.blocks),
-            "memory_bytes": int(3 * (held + self.block_bytes + batch_bytes)),
-            "seconds": sum(step.cost for step in self.steps) / 1e9 / self.training.executor.threads,
-            "reuse": ("the survey of unchanged files" if main.fit.neighbors else reuse)
-            if self.cached
-            else None,
+            "memory_bytes": int(3 * (held + self.block_bytes + min(self.batch, rows) * 8 * width)),
+            "seconds": cost / 1e9 / training.executor.threads,
+            "reuse": reuse if self.cached else None,
         }
 
 
@@ -165,7 +168,7 @@ def make_plan(
 
 def _query_bytes(fit: Fit) -> int:
     copies = 1 + 2 * fit.layout.axes * fit.stepped
-    return 8 * copies * (6 + fit.layout.keys + len(fit.shape.terms) + fit.neighbors)
+    return 8 * copies * (6 + fit.layout.keys + len(fit.shape.terms) + 3 * fit.neighbors)
 
 
 def _rounded_up(count: int, multiple: int) -> int:

@@ -147,7 +147,7 @@ class Encoder:
         if stepped:
             missing, unseen, live = (np.tile(flags, copies) for flags in (missing, unseen, live))
         rows = rows.reshape(len(live), self.layout.keys)
-        return Queries(rows, missing, unseen, np.flatnonzero(live), steps if stepped else None)
+        return Queries(rows, missing, unseen, live.nonzero()[0], steps if stepped else None)
 
     def _queries(self, batch: Columns, stepped: bool) -> tuple[np.ndarray, ...]:
         variables, count = self.variables, len(batch[self.query_columns[0]])

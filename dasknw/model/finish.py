@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import product
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from dasknw.model import results
 from dasknw.model.encoding import Queries
 from dasknw.model.fit import EXP_ERRORS, Fit
-from dasknw.model.shape import Term, monomials
+from dasknw.model.shape import Shape, Term, monomials
 from dasknw.model.solve import Solution, solve
 from dasknw.model.student import half_width
 from dasknw.model.sums import MASS, SHIFT, SLACK, SQUARE_SLACK, Sums
@@ -82,10 +83,29 @@ def columns(fit: Fit, queries: Queries, draft: Draft) -> results.Result:
     }
 
 
+def _positions(shape: Shape, terms: list[list[Term]]) -> np.ndarray:
+    return MASS + np.array([[shape.terms[term] for term in row] for row in terms])
+
+
+@lru_cache(256)
+def _design_positions(shape: Shape, degree: int, squared: bool) -> np.ndarray:
+    basis = monomials(shape.polynomial, degree)
+    like = Term("square", (), shape.layout.channels - 1) if squared else Term("kernel", (), 0)
+    return _positions(
+        shape, [[like._replace(monomial=tuple(sorted(a + b))) for a in basis] for b in basis]
+    )
+
+
+@lru_cache(256)
+def _right_positions(shape: Shape, degree: int) -> np.ndarray:
+    basis, targets = monomials(shape.polynomial, degree), range(1, 1 + shape.layout.targets)
+    return _positions(shape, [[Term("kernel", m, y) for y in targets] for m in basis])
+
+
 class _Batch:
     def __init__(self, fit: Fit, rows: np.ndarray, sums: np.ndarray) -> None:
         self.fit, self.shape, self.rows, self.sums = fit, fit.shape, rows, sums.T.copy()
-        group = np.zeros(1, np.intp)
+        group: np.ndarray | slice = slice(None)
         if fit.layout.grouped:
             group = np.fmax(rows[:, fit.layout.group], 0).astype(np.intp)
         spread = fit.spread
@@ -99,23 +119,14 @@ class _Batch:
             self.tangents = self.jacobian / np.linalg.norm(self.jacobian, axis=1, keepdims=True)
 
     def _terms(self, terms: list[list[Term]]) -> np.ndarray:
-        positions = self.shape.terms
-        return self.sums[np.array([[MASS + positions[term] for term in row] for row in terms])]
+        return self.sums[_positions(self.shape, terms)]
 
     def _design(self, degree: int, squared: bool = False) -> np.ndarray:
-        basis = monomials(self.shape.polynomial, degree)
-        like = (
-            Term("square", (), self.fit.layout.channels - 1) if squared else Term("kernel", (), 0)
-        )
-        terms = [[like._replace(monomial=tuple(sorted(a + b))) for a in basis] for b in basis]
-        return self._tangent(self._tangent(self._terms(terms), degree).swapaxes(0, 1), degree)
+        design = self.sums.take(_design_positions(self.shape, degree, squared), axis=0)
+        return self._tangent(self._tangent(design, degree).swapaxes(0, 1), degree)
 
     def _right(self, degree: int) -> np.ndarray:
-        targets = range(1, 1 + self.fit.layout.targets)
-        basis = monomials(self.shape.polynomial, degree)
-        return self._tangent(
-            self._terms([[Term("kernel", m, y) for y in targets] for m in basis]), degree
-        )
+        return self._tangent(self.sums.take(_right_positions(self.shape, degree), axis=0), degree)
 
     def _tangent(self, sums: np.ndarray, degree: int) -> np.ndarray:
         """Rewrite the first axis from monomials in space to monomials in the tangent plane."""

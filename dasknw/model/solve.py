@@ -46,10 +46,10 @@ class Solution(NamedTuple):
 def solve(design: np.ndarray, right: np.ndarray) -> Solution:
     """Solve by L D L^T, which needs no scaling: each pivot is judged against its own diagonal."""
     size = len(design)
-    diagonal = np.einsum("iim->im", design)
     if size == 1:
-        pivots = np.where(diagonal > 0, diagonal, np.nan)
-        return Solution(right / pivots, 1 / pivots, np.ones_like(design), pivots, pivots)
+        pivots = np.where(design[0] > 0, design[0], np.nan)
+        return Solution(right / pivots, 1 / pivots, np.ones(design.shape), pivots, pivots)
+    diagonal = np.einsum("iim->im", design)
     whitened, pivots = np.zeros_like(design), np.empty_like(diagonal)
     for j in range(size):
         overlap = np.einsum("kim,im->km", whitened[:j, :j], design[j, :j])

@@ -1,6 +1,7 @@
 """The cells route: sums for queries from a summary, with a bound on each query's error."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -84,9 +85,8 @@ def sums_from(fit: Fit, summary: Summary, queries: Queries) -> Sums:
         # `beyond` has charged each query for the loose rows past its horizon.
         centres = (targets[:, -layout.axes :] + 0.5) * grid.widths
         near = within(centres, summary.loose, _HORIZON * fit.widths + grid.widths)
-        order = order[np.repeat(near, counts)]
-    # The order of cells keeps neighbours together, which is all that packs need.
-    pairs = Summer(fit, "pruned", queries, sums, order)
+        queries = replace(queries, live=order[np.repeat(near, counts)])
+    pairs = Summer(fit, "pruned", queries, sums)
     pairs.add(summary.loose)
     return pairs.state
 

@@ -17,7 +17,7 @@ _OVERHANG = 1.0001  # how far rounding can, in half widths
 
 def serves(shape: Shape) -> bool:
     layout = shape.layout
-    plain = not (shape.adaptive or layout.past_only or layout.folded or shape.degree > 1)
+    plain = not (shape.adaptive or layout.past_only or layout.folded)
     gaussian = shape.kernel == "gaussian" and shape.metric == "euclidean"
     return gaussian and plain and 0 < layout.axes == layout.coordinates <= 3
 

@@ -21,10 +21,9 @@ _UNSPLIT = 2**62
 class _Packed:
     """A block of queries, cut into packs of neighbours from one group."""
 
-    def __init__(self, fit: Fit, queries: Queries, order: np.ndarray | None, near: bool) -> None:
+    def __init__(self, fit: Fit, queries: Queries, near: bool) -> None:
         self.fit, self.queries, self.reach = fit, queries.rows, queries.reach
-        if order is None:
-            order, _ = tree.ordered(fit, queries.rows, queries.live, LANES if near else _UNSPLIT)
+        order, _ = tree.ordered(fit, queries.rows, queries.live, LANES if near else _UNSPLIT)
         self.order = order
         first = np.arange(0, len(order), LANES)
         root = np.zeros_like(first)
@@ -54,15 +53,8 @@ class _Packed:
 class Summer(_Packed):
     """Adds batches of training rows to the sums of a block of queries."""
 
-    def __init__(
-        self,
-        fit: Fit,
-        route: str,
-        queries: Queries,
-        start: Sums | None = None,
-        order: np.ndarray | None = None,
-    ) -> None:
-        super().__init__(fit, queries, order, near=route in ("pruned", "moments"))
+    def __init__(self, fit: Fit, route: str, queries: Queries, start: Sums | None = None) -> None:
+        super().__init__(fit, queries, near=route in ("pruned", "moments"))
         self.route, self.state = route, start or Sums.empty(fit.shape, len(queries.rows))
 
     def add(self, rows: np.ndarray) -> None:
@@ -103,7 +95,7 @@ class Searcher(_Packed):
 
     def __init__(self, fit: Fit, queries: Queries) -> None:
         self.prunes = isinstance(fit.shape.metric, str)
-        super().__init__(fit, queries, None, near=self.prunes)
+        super().__init__(fit, queries, near=self.prunes)
         self.state = Nearest(np.full((len(queries.rows), fit.neighbors), np.inf))
 
     def add(self, rows: np.ndarray) -> None:

@@ -1,12 +1,12 @@
 """A k-d tree over one batch of rows. Files come unsorted, so each task orders its own rows."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from dasknw.model.fit import Fit
 from dasknw.routes.compiler import (
-    FloatsIn,
     IndexMatrix,
     Indices,
     IndicesIn,
@@ -42,15 +42,16 @@ def ordered(
 
 
 def _stretch(fit: Fit) -> np.ndarray:
-    """Return how many bandwidths one unit of each boxed column is worth, to choose splits."""
+    """Return, to choose splits, what a unit of each boxed column is worth, and the most units."""
     layout = fit.layout
-    stretch = np.zeros(layout.boxed)
-    stretch[: layout.axes] = 1 / fit.widths[: layout.axes]
-    for column, factor in zip(layout.discrete, fit.factors, strict=True):
-        stretch[column] = np.sqrt(-2 * np.log(max(factor, 1e-300)))
-    if layout.past_only:
-        stretch[layout.time] = 1e-300  # the last resort
-    return stretch
+    stretch = [(1 / width, math.inf) for width in fit.encoder.geometry.widths[: layout.axes]]
+    stretch += [(0.0, 0.0)] * (layout.coordinates - layout.axes)
+    for index, factor in enumerate(fit.factors):
+        # Rows can be skipped at 7 bandwidths, or at a factor of e^-25. All labels are 1 apart.
+        most = 1 if index < layout.categories else math.inf
+        stretch.append((-math.log(max(factor, 1e-300)) * 7 / 25, most))
+    stretch += [(1e-300, math.inf), (0.0, 0.0)] * layout.past_only  # the last resort
+    return np.array(stretch).reshape(-1, 2)
 
 
 def grow(fit: Fit, rows: np.ndarray, leaf: int) -> Tree:
@@ -86,15 +87,16 @@ def _cut(
         for index in range(start, stop, step):
             x = rows[order[index], column]
             low, high, total, count = min(low, x), max(high, x), total + x, count + 1
-        if (high - low) * stretch[column] > best:
-            widest, best = column, (high - low) * stretch[column]
+        extent = min(high - low, stretch[column, 1]) * stretch[column, 0]
+        if extent > best:
+            widest, best = column, extent
             pivot = total / count if low < total / count <= high else high
     return widest, pivot
 
 
 @compiled
 def _split(
-    rows: MatrixIn, order: Indices, counts: IndicesIn, stretch: FloatsIn, leaf: int
+    rows: MatrixIn, order: Indices, counts: IndicesIn, stretch: MatrixIn, leaf: int
 ) -> IndexMatrix:
     nodes = np.empty((len(counts) + 2 * len(order), 4), np.int64)  # untouched pages cost nothing
     waiting, above = np.empty(len(counts) + len(order), np.int64), np.empty(len(order), np.int64)
@@ -112,7 +114,7 @@ def _split(
             continue
         column, pivot = _cut(rows, order, start, stop, max(1, (stop - start) // _PROBES), stretch)
         if column < 0:
-            column, pivot = _cut(rows, order, start, stop, 1 + 0 * stop, stretch)
+            column, pivot = _cut(rows, order, start, stop, np.int64(1), stretch)
         if column < 0:
             continue
         # Writing to both sides and advancing one avoids a branch that could not be predicted.

@@ -1,0 +1,121 @@
+"""What each route would cost, in nanoseconds on one core. `benchmarks/planner.py` checks these."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from dasknw.engine.crowding import Crowding
+from dasknw.model import kernels
+from dasknw.model.fit import Fit
+from dasknw.routes import cells, proxies
+from dasknw.routes.grid import Grid
+from dasknw.routes.lanes import LANES
+from dasknw.routes.summary import LEAST_ROWS
+
+_MULTIPLY_ADD = 0.065  # in a well-blocked product
+_BALL_RADIUS = (0.5, 0.564, 0.62)  # of the ball that is as large as a unit cell
+
+
+@dataclass(frozen=True)
+class Work:
+    rows: int
+    queries: int
+    batch: int  # rows in one tree
+    threads: int
+    memory: int  # bytes for each thread
+    cached: bool
+
+
+def pair(fit: Fit) -> float:
+    """Return the cost of one row for one query."""
+    shape, layout = fit.shape, fit.layout
+    exponential = (0.13 + 0.035 * shape.exp_degree) * (not shape.compact or layout.masked)
+    unusual = 1.0 * (not shape.boundable) + 0.6 * layout.axes * (shape.metric == "minkowski")
+    return 0.15 + 0.1 * layout.boxed + 0.1 * len(shape.terms) + exponential + unusual
+
+
+def pairwise(fit: Fit, route: str, work: Work, crowding: Crowding) -> float:
+    layout, groups = fit.layout, crowding.group_share
+    queries = work.queries + (LANES - 1) / groups / 2  # each group's last pack has spare lanes
+    pairs, cost = work.rows * queries * groups, work.rows * 3.0 * layout.width
+    if fit.neighbors:
+        cost += _trees(fit, work) + work.queries * 100 * fit.neighbors
+    if route == "direct":
+        return cost + pairs * pair(fit)
+    if route == "products":
+        return 2 * cost + pairs * (pair(fit) - 0.055 * layout.axes + 0.05)
+    reach = _reach(fit, work, crowding)
+    if route == "moments":
+        each = proxies.count(fit.shape)
+        blur = _blur(work, crowding, 2 * each)
+        edge = crowding.share(reach + blur) - crowding.share(np.maximum(reach - blur, 0))
+        share = 2 * edge + each * 12 / (work.batch * groups)
+        cost += work.rows * (40 + 1.5 * each * layout.channels)
+    else:
+        share = crowding.share(reach + _blur(work, crowding, 64))
+    return cost + _trees(fit, work) + pairs * min(float(share.mean()), 1) * (1.2 * pair(fit) + 0.2)
+
+
+def _trees(fit: Fit, work: Work) -> float:
+    depth = math.log2(max(min(work.batch / 64, work.queries**2 / 8), 2))
+    walking = work.queries * (150 + max(work.rows / work.batch, 1) * 20 * depth)
+    return work.rows * (20 + 5 * depth + 3 * fit.layout.width) + walking
+
+
+def _reach(fit: Fit, work: Work, crowding: Crowding) -> np.ndarray:
+    reach = min(kernels.reach(fit.shape.kernel, fit.leeway / 30), 1e50)
+    if fit.neighbors:
+        return reach * crowding.radius(fit.neighbors / (work.rows * crowding.group_share))
+    return np.array(reach)
+
+
+def _blur(work: Work, crowding: Crowding, leaf: int) -> np.ndarray:
+    """Return how far the extents of a leaf and of a pack widen the window."""
+    groups = crowding.group_share
+    pack = crowding.radius(LANES / max(work.queries, 1) / groups)
+    return crowding.radius(leaf / work.batch / groups) + pack
+
+
+class Cells:
+    """The size of a summary on one grid, and the cost of making and of using it."""
+
+    def __init__(self, fit: Fit, work: Work, crowding: Crowding, grid: Grid) -> None:
+        self._fit, self._work = fit, work
+        layout, rows = fit.layout, work.rows
+        side = math.prod(grid.widths / fit.widths) ** (1 / layout.axes)
+        in_group = rows * crowding.group_share
+        filled = 1 + in_group / crowding.labels * crowding.share(
+            side * _BALL_RADIUS[layout.axes - 1]
+        )
+        dense = filled >= LEAST_ROWS
+        self.count, loose = rows * float((dense / filled).mean()), rows * float(1 - dense.mean())
+        self._targets = work.queries * float((1 / (1 + filled * work.queries / rows)).mean())
+        self._size = grid.order**layout.axes
+        moments = self._size * layout.channels
+        self.bytes = 8.0 * (1.3 * self.count * moments + 3 * loose * layout.width)
+
+        reach = _reach(fit, work, crowding) + _blur(work, crowding, 64)
+        near = float((~dense * crowding.share(reach)).mean())
+        self._loose = work.queries * (in_group * near * 1.5 * pair(fit) + 400 * (1 - dense.mean()))
+        self._loose += loose * 250
+        # Each label is carried to every label that a query has, and then along each axis.
+        self.carrying = self.count * min(crowding.labels - 1, self._targets) * moments * 0.5
+        for axis, (streams, span) in enumerate(
+            zip(cells.streams(fit.shape), cells.spans(fit, grid), strict=True)
+        ):
+            plane = self.count ** ((layout.axes - 1 - axis) / layout.axes)
+            steps = min(1.3 * self.count, self._targets * plane) * min(2 * span + 1, self.count)
+            self.carrying += steps * (150 + len(streams) * self._size * grid.order * _MULTIPLY_ADD)
+
+    def making(self, regions: int) -> float:
+        layout = self._fit.layout
+        handling = regions * 3 * layout.width + 10 * layout.axes
+        moments = self._size * layout.channels * _MULTIPLY_ADD
+        return self._work.rows * (handling + moments) + self.bytes
+
+    def using(self, regions: int) -> float:
+        lanes = self._work.queries + LANES / 2 * self._targets
+        evaluating = lanes * len(self._fit.shape.terms) * (3 + self._size * _MULTIPLY_ADD)
+        handling = 5e6 + regions * self._work.queries * 100
+        return handling + self.carrying + min(regions, 3) * evaluating + self._loose

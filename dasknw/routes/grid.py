@@ -18,8 +18,9 @@ _OVERHANG = 1.0001  # how far rounding can, in half widths
 def serves(shape: Shape) -> bool:
     layout = shape.layout
     plain = not (shape.adaptive or layout.past_only or layout.folded)
+    most = 3 if shape.degree < 2 else 2  # or the error bound seldom vouches for a query
     gaussian = shape.kernel == "gaussian" and shape.metric == "euclidean"
-    return gaussian and plain and 0 < layout.axes == layout.coordinates <= 3
+    return gaussian and plain and 0 < layout.axes == layout.coordinates <= most
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def widest(fit: Fit, order: int, margin: float) -> Grid:
     This only steers: each query's error is bounded afterwards. Widths have four significant
     bits, so that the centres of cells are exact.
     """
-    error = max(fit.leeway / margin * (100 if fit.shape.degree else 1), 3e-14)  # or rounding rules
+    error = max(fit.leeway / margin * (100 if fit.shape.degree == 1 else 1), 3e-14)  # or rounding rules
     bandwidths = min(4 * (error * math.sqrt(math.factorial(order)) / 4) ** (1 / order), 3.0)
     parts = [math.frexp(bandwidths * width) for width in fit.widths]
     widths = [math.ldexp(math.floor(fraction * 16) / 16, power) for fraction, power in parts]

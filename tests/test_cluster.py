@@ -120,8 +120,9 @@ def test_the_current_client_is_used_and_left_clean(cluster, tmp_path):
             assert executor.gather([inner]) == [Executor]
             unfinished = [executor.submit(gated(tmp_path), index) for index in range(9)]
         (tmp_path / "go").touch()
-        assert all(future.cancelled() for future in unfinished)
         assert client.submit(abs, -1).result() == 1
+        known = client.run_on_scheduler(lambda dask_scheduler: set(dask_scheduler.tasks))
+        assert not known & {future.key for future in unfinished}
 
 
 def test_the_configured_address_is_used(cluster):

@@ -237,3 +237,15 @@ def test_the_largest_float_as_a_feature_moves_no_other_fit(rng, route):
     train = pd.DataFrame({"x": [*x, np.finfo(float).max], "y": [*2 * x, 0]})
     result = score(route, train, pd.DataFrame({"x": [0.01, 0.5]}), **LINE, degree=1)
     assert_allclose(result.prediction, [0.02, 1])
+
+
+@pytest.mark.parametrize("by", [(), ("g",)])
+def test_slabs_share_the_carrying_from_one_summary(by):
+    rng = np.random.default_rng(5)
+    train = pd.DataFrame(rng.random((100_000, 3)), columns=["a", "b", "c"])
+    train = train.assign(y=train.a + rng.standard_normal(len(train)), g=train.index % 2)
+    options = {"target": "y", "features": ["a", "b", "c"], "bandwidth": 0.06, "by": by}
+    arguments = prepare(train, train[:900], route="cells", **options)
+    assert make_plan(*arguments).steps[0].slabs > 1
+    result = score("cells", train, train[:900], **options)
+    assert_promise_kept(result[::30], train, train[:900:30], **options)

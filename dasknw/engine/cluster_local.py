@@ -18,6 +18,8 @@ from dasknw.errors import DasknwError
 SETTINGS = {
     # Dask's threshold makes glibc map and unmap every large array afresh.
     "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
+    # `silence_logs` lapses in a worker that is closed while it starts.
+    "distributed.nanny.pre-spawn-environ.DASK_LOGGING__DISTRIBUTED": "critical",
     # Tasks are sized to fit, and nothing else would free a paused worker's memory.
     "distributed.worker.memory.pause": False,
     "distributed.worker.profile.enabled": False,

@@ -90,6 +90,7 @@ class Cells:
         )
         dense = filled >= LEAST_ROWS
         self.count, loose = rows * float((dense / filled).mean()), rows * float(1 - dense.mean())
+        self.compresses = loose < rows / 2
         self._targets = work.queries * float((1 / (1 + filled * work.queries / rows)).mean())
         self._size = grid.order**layout.axes
         moments = self._size * layout.channels

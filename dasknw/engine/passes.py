@@ -87,11 +87,10 @@ def summarise(
     return _stream(chunks, steps, {index: summariser}, batch)
 
 
-def sum_cells(steps: list[Step], index: int, summary: Partial, block: Block) -> Partial:
-    [state] = summary.states.values()
-    return Partial(
-        {index: cells.sums_from(steps[index].fit, state, block[index])}, summary.files_read
-    )
+def sum_cells(steps: list[Step], index: int, part: int, summary: Partial, block: Block) -> Partial:
+    [state], step = summary.states.values(), steps[index]
+    sums = cells.sums_from(step.fit, state, block[index], part, step.slabs)
+    return Partial({index: sums}, summary.files_read)
 
 
 class Drafts(NamedTuple):

@@ -140,7 +140,7 @@ def make_plan(
     seconds = sum(step.cost for step in steps) / 1e9
     query_bytes = sum(map(_query_bytes, fits))
     count = math.ceil(queries.rows / max(1, min(CHUNK_ROWS, budget // query_bytes))) or 1
-    regions = max(step.grid.regions if step.grid else 0 for step in steps)
+    regions = max(step.grid.regions * step.slabs if step.grid else 0 for step in steps)
     if seconds > _SHARED_SECONDS and not work.cached and (regions or 4 * queries.rows > rows):
         count = _rounded_up(
             count, min(math.ceil(executor.threads / (regions or 1)), 1 + queries.rows // 500)

@@ -28,6 +28,7 @@ class Step:
     grid: Grid | None = None
     cells: int = 0  # expected in each region
     summary_bytes: float = 0.0  # of all regions
+    slabs: int = 1  # tasks that share the carrying from one region to one block
 
     @property
     def vouches(self) -> bool:
@@ -93,7 +94,10 @@ def _cheapest_cells(fit: Fit, work: Work, crowding: Crowding, earlier: list[Step
     margin = {1: 3e3, 2: 300, 3: 100}[fit.layout.axes] * (10 if work.cached else 1)
     # With a cache the grid must not change as the data grows.
     orders = [16 if fit.layout.axes == 3 else 20] if work.cached else grid.ORDERS
-    steps = [_cells(fit, work, crowding, grid.widest(fit, order, margin)) for order in orders]
+    grids = [grid.widest(fit, order, margin) for order in orders]
+    if fit.options.route == "cells":  # cells too fine to fill would be pruning by another name
+        grids = [g for g in grids if costs.Cells(fit, work, crowding, g).compresses] or grids[-1:]
+    steps = [_cells(fit, work, crowding, each) for each in grids]
     for other in earlier:
         if other.grid and other.fit.encoder.identity == fit.encoder.identity:
             limits = grid.widest(fit, other.grid.order, margin).widths
@@ -107,19 +111,20 @@ def _cheapest_cells(fit: Fit, work: Work, crowding: Crowding, earlier: list[Step
 
 def _cells(fit: Fit, work: Work, crowding: Crowding, cell: Grid, shared: bool = False) -> Step:
     summary = costs.Cells(fit, work, crowding, cell)
-    cell = cell if shared else _split(fit, cell, work, summary.bytes, summary.carrying)
+    cell = cell if shared else _split(fit, cell, work, summary.bytes)
     cost = summary.using(cell.regions) + (0 if shared else summary.making(cell.regions))
     if summary.bytes / cell.regions > work.memory / 2:
         cost = math.inf
     each = int(1.5 * summary.count / cell.regions) + 8
-    return Step(fit, "cells", cost, "", cell, each, summary.bytes)
+    slabs = min(work.threads // cell.regions, int(summary.carrying / 4e7), 8) or 1
+    return Step(fit, "cells", cost, "", cell, each, summary.bytes, slabs)
 
 
-def _split(fit: Fit, cell: Grid, work: Work, held: float, carrying: float) -> Grid:
-    """Split a summary that is too large for a worker, or that threads should carry together."""
+def _split(fit: Fit, cell: Grid, work: Work, held: float) -> Grid:
+    """Split a summary that is too large for a worker."""
     regions = math.ceil(held / (work.memory / 5))
-    if carrying > 6e8 and not work.cached:
-        regions = math.ceil(regions / min(work.threads, 8)) * min(work.threads, 8)
+    if 1 < regions < 4 * work.threads <= 32 and not work.cached:
+        regions = math.ceil(regions / work.threads) * work.threads  # so that no thread idles
     if regions <= 1:
         return cell
     sample = fit.encoder.rows([fit.encoder.profile.sample])[:, : fit.layout.axes]

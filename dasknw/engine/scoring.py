@@ -67,6 +67,10 @@ class _Graph:
         self.plan, self.executor, self.reuse = plan, plan.training.executor, plan.training.reuse
         self.steps = self.executor.share(plan.steps)
         self.assignments = plan.assignments(plan.pair_tasks)
+        # Often just one block has queries in doubt, so that pass too is shared among the threads.
+        self.checkers = (
+            plan.assignments(max(plan.pair_tasks, plan.summary_tasks(1))) if plan.vouches else []
+        )
         self._summaries: dict[tuple, Ref] = {}
 
     def block(self, index: int, chunks: tuple[Chunk, ...], sink: Sink) -> Ref:
@@ -85,7 +89,7 @@ class _Graph:
             # Always in the graph, so that it is static. With no query in doubt, nothing is read.
             doubtful = submit(passes.doubtful, steps, block, drafts)
             sums = self._merged(
-                self._pass(self.assignments, "Checking", passes.sum_strictly, doubtful)
+                self._pass(self.checkers, "Checking", passes.sum_strictly, doubtful)
             )
             drafts = submit(passes.mend, steps, drafts, doubtful, sums, plan.internals)
         return submit(
@@ -137,9 +141,9 @@ class _Graph:
             if self.plan.keeps_summaries:
                 self._summaries[key] = summary
             for index in indices:
-                yield self.executor.submit(
-                    passes.sum_cells, self.steps, index, summary, block, stage="Summing"
-                )
+                for part in range(steps[index].slabs):
+                    arguments = self.steps, index, part, summary, block
+                    yield self.executor.submit(passes.sum_cells, *arguments, stage="Summing")
 
     def _summary(self, key: tuple, indices: list[int]) -> Ref:
         _, grid, region = key

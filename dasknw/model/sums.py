@@ -32,16 +32,17 @@ class Sums:
 
     def merged(self, other: "Sums") -> "Sums":
         shift = np.maximum(self.values[:, SHIFT], other.values[:, SHIFT])
-        values = self._shifted(shift) + other._shifted(shift)
+        with np.errstate(over="ignore"):  # in the column of shifts, which is then replaced
+            values = self._shifted(shift) + other._shifted(shift)
         values[:, SHIFT] = shift
         return Sums(values, self.powers)
 
     def _shifted(self, shift: np.ndarray) -> np.ndarray:
-        drop = np.maximum(self.values[:, SHIFT] - shift, -2000.0)
-        exponents = drop.astype(np.int32)[:, None] * np.array([0, *self.powers], np.int32)
-        values = np.ldexp(self.values, exponents)
-        values[:, SHIFT] = 0
-        return values
+        own = self.values[:, SHIFT].copy()
+        if ((own == shift) | (own == NO_SHIFT)).all():
+            return self.values
+        drop = np.maximum(own - shift, -2000.0).astype(np.int32)
+        return np.ldexp(self.values, drop[:, None] * np.array([0, *self.powers], np.int32))
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,8 @@ def _add_product(
                 for start in some
             }
             with loop(0, depth) as k:
+                if height > order and not part:  # too many long strides for the hardware to follow
+                    (left + (k * stride + first + 3 * LANES)).prefetch()
                 for (line, start), total in totals.items():
                     factor = left.each(k * stride + first + line, _QUAD)
                     total.lanes = factor.fma(right.load(k * order + start, _QUAD), total.lanes)
@@ -39,10 +41,12 @@ def _add_product(
                 place = (first + line) * order + start
                 out.store(place, out.load(place, _QUAD) + total.lanes)
 
-    with loop(0, height // _QUAD * _QUAD, _QUAD) as first:
-        block(first, _QUAD)
-    if height % _QUAD:
-        block(height // _QUAD * _QUAD, height % _QUAD)
+    lines = _REGISTERS // 2 if order == 16 else _QUAD
+    whole = height // lines * lines
+    with loop(0, whole, lines) as first:
+        block(first, lines)
+    if height > whole:
+        block(whole, height - whole)
 
 
 def _store_powers(x: Lanes, order: int, out: Memory) -> None:

@@ -51,14 +51,15 @@ def spans(fit: Fit, grid: Grid) -> list[int]:
 
 def reach(fit: Fit, mass: float) -> float:
     """Return the bandwidths past which no row matters to a strict sum of at least this mass."""
-    if not mass > 1e-20:
+    if not mass > 1e-200:
         return math.inf
     weight = fit.spread.weight[0].sum() / fit.encoder.frame.weight_unit
-    growth = 20.0**fit.shape.order
+    growth = 40.0**fit.shape.order
     return math.sqrt(2 * math.log(max(weight / mass, 1) * growth * 100 / fit.strict().leeway))
 
 
-def sums_from(fit: Fit, summary: Summary, queries: Queries) -> Sums:
+def sums_from(fit: Fit, summary: Summary, queries: Queries, part: int, parts: int) -> Sums:
+    """Sum for the queries in one of so many slabs of space, which share no carrying."""
     layout, grid = fit.layout, summary.grid
     sums = Sums.empty(fit.shape, len(queries.rows))
     if not len(queries.live):
@@ -67,8 +68,16 @@ def sums_from(fit: Fit, summary: Summary, queries: Queries) -> Sums:
     points = queries.rows if everyone else queries.rows[queries.live]
     cells, targets = distinct(points, grid.key_columns(layout), grid.key_widths(layout))
     ranking = np.lexsort(targets.T[::-1])
-    order, counts = grouped(np.argsort(ranking)[cells], len(targets))
+    order, counts = grouped(np.argsort(ranking)[cells], len(targets), 0)
     targets, order = targets[ranking], order if everyone else queries.live[order]
+    if parts > 1:
+        first, end = (len(targets) * edge // parts for edge in (part, part + 1))
+        order = order[counts[:first].sum() : counts[:end].sum()]
+        targets, counts, queries = (
+            targets[first:end],
+            counts[first:end],
+            replace(queries, live=order),
+        )
     if len(summary.keys):
         size = grid.order**layout.axes
         weights, beyond = _weights(fit, summary)

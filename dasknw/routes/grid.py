@@ -57,7 +57,9 @@ def widest(fit: Fit, order: int, margin: float) -> Grid:
     This only steers: each query's error is bounded afterwards. Widths have four significant
     bits, so that the centres of cells are exact.
     """
-    error = max(fit.leeway / margin * (100 if fit.shape.degree == 1 else 1), 3e-14)  # or rounding rules
+    error = max(
+        fit.leeway / margin * (100 if fit.shape.degree == 1 else 1), 3e-14
+    )  # or rounding rules
     bandwidths = min(4 * (error * math.sqrt(math.factorial(order)) / 4) ** (1 / order), 3.0)
     parts = [math.frexp(bandwidths * width) for width in fit.widths]
     widths = [math.ldexp(math.floor(fraction * 16) / 16, power) for fraction, power in parts]

@@ -58,14 +58,15 @@ class Summer(_Packed):
         self.route, self.state = route, start or Sums.empty(fit.shape, len(queries.rows))
 
     def add(self, rows: np.ndarray) -> None:
-        if self.reach < np.inf:
+        if self.reach < np.inf and len(self.packs) > 8:
             rows = rows.compress(within(rows, self.queries, self.reach * self.fit.widths), axis=0)
         if not len(rows) or not len(self.packs):
             return
         fit, shape = self.fit, self.fit.shape
         if len(self.packs) > 16:
             rows = merge_identical(rows, fit.layout.keys)
-        if self.route in ("direct", "products"):
+        # A tree over rows that are not in cache costs as much as eight packs.
+        if self.route in ("direct", "products") or (len(self.packs) <= 8 and len(rows) > 50_000):
             self._scan(rows)
             return
         wholes = self.route == "moments"
@@ -75,8 +76,10 @@ class Summer(_Packed):
         self._descend(grown, self.state.values, add, judge, wholes and proxies.count(shape), False)
 
     def _scan(self, rows: np.ndarray) -> None:
-        order, nodes = tree.ordered(self.fit, rows, np.arange(len(rows)), _UNSPLIT)
-        rows, queries = rows[order] if self.fit.layout.grouped else rows, self.queries
+        nodes, queries = np.array([[0, len(rows), 0, 0]]), self.queries
+        if self.fit.layout.grouped:
+            order, nodes = tree.ordered(self.fit, rows, np.arange(len(rows)), _UNSPLIT)
+            rows = rows.take(order, axis=0)
         operands = self.route == "products" and products.operands(
             self.fit, rows, queries, self.order
         )

@@ -88,13 +88,12 @@ class Summariser:
             self._moments[:known] += moments[:known]
             strangers = np.flatnonzero(cells >= known)
             rows, cells = rows.take(strangers, axis=0), cells[strangers]
-        order, counts = grouped(cells, len(keys))
+        order, counts = grouped(cells, len(keys), CELL_TILE)
         dense = (counts >= LEAST_ROWS) & (abs(keys[:, -layout.axes :]) < FARTHEST_CELL).all(axis=1)
         dense[:known] = True
         self._extend(keys[known:][dense[known:]])
         slots = np.where(dense, np.cumsum(dense) - 1, -1)
         add = routine(cell_tiles.add_moments, layout, self.grid.order)
-        order = np.append(order, np.zeros(CELL_TILE, np.int64))
         loose = _add_rows(rows, order, counts, slots, geometry, self._moments, add)
         self._loose.append(rows.take(loose, axis=0))
 

@@ -34,7 +34,7 @@ def ordered(
     counts = np.array([len(positions)])
     if layout.grouped:
         group = rows[positions, layout.group].astype(np.int64)
-        order, counts = grouped(group, groups)
+        order, counts = grouped(group, groups, 0)
         positions = positions[order]
     else:
         positions = positions.copy()
@@ -61,9 +61,10 @@ def grow(fit: Fit, rows: np.ndarray, leaf: int) -> Tree:
 
 
 @compiled
-def grouped(group: IndicesIn, groups: int) -> tuple[Indices, Indices]:
-    """Sort by counting. Return the order, and the size of each group."""
-    counts, order = np.zeros(groups, np.int64), np.empty(len(group), np.int64)
+def grouped(group: IndicesIn, groups: int, spare: int) -> tuple[Indices, Indices]:
+    """Sort by counting. Return the order, then `spare` zeros, and the size of each group."""
+    counts, order = np.zeros(groups, np.int64), np.empty(len(group) + spare, np.int64)
+    order[len(group) :] = 0
     for member in group:
         counts[member] += 1
     free, total = np.empty(groups, np.int64), 0

@@ -249,3 +249,15 @@ def test_slabs_share_the_carrying_from_one_summary(by):
     assert make_plan(*arguments).steps[0].slabs > 1
     result = score("cells", train, train[:900], **options)
     assert_promise_kept(result[::30], train, train[:900:30], **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"tol": 1e-4}, {"interval": 0.9, "by": ["g"]}])
+def test_pruning_multiplies_its_tiles_for_many_queries(options):
+    rng = np.random.default_rng(6)
+    train = pd.DataFrame(rng.random((20_000, 5)), columns=list("abcde"))
+    train = train.assign(y=train.a + rng.standard_normal(len(train)), g=train.index % 2)
+    options = options | {"target": "y", "features": list("abcde"), "bandwidth": 0.06}
+    query = train[:2500] + np.array([0.01] * 6 + [0])
+    query["g"] = train.g
+    result = score("pruned", train, query, **options)
+    assert_promise_kept(result[::60], train, query[::60], **options)

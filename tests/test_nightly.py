@@ -168,3 +168,25 @@ def test_workers_share_the_cache(lake, cluster):
     assert lake.score(run={"scheduler": cluster}) == 6
     lake.deliver(7)
     assert lake.score() == 1
+
+
+def test_files_that_share_entries_follow_a_rolling_window(tmp_path, monkeypatch):
+    monkeypatch.setattr("dasknw.engine.reuse._SPARE_BYTES", 0)
+    monkeypatch.setattr("dasknw.engine.reuse._SAVING", 10**9)  # all new files share one entry
+    rng = np.random.default_rng(3)
+    days = [pd.DataFrame({"x": rng.random(500), "y": rng.random(500)}) for _ in range(14)]
+    paths = [str(tmp_path / f"{index}.parquet") for index in range(len(days))]
+    for day, path in zip(days, paths, strict=True):
+        day.to_parquet(path)
+    days[0][["x"]][:20].to_parquet(tmp_path / "query.parquet")
+    options = {"target": "y", "features": ["x"], "bandwidth": 0.05}
+    places = {name: str(tmp_path / name) for name in ("output", "cache")}
+    read = []
+    for first, end in [(0, 10), (0, 11), (1, 12), (2, 13)]:
+        record = dasknw.score(
+            train=paths[first:end], query=str(tmp_path / "query.parquet"), **places, **options
+        )
+        read.append(record["train_files_read"])
+        train, result = pd.concat(days[first:end], ignore_index=True), dasknw.read(places["output"])
+        assert_promise_kept(result.drop(columns="x"), train, days[0][:20], **options)
+    assert read == [10, 1, 10, 1]

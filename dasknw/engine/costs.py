@@ -54,7 +54,7 @@ def pairwise(fit: Fit, route: str, work: Work, crowding: Crowding) -> float:
         cost += work.rows * (40 + 1.5 * each * layout.channels)
     else:
         share = crowding.share(reach + _blur(work, crowding, 64))
-    return cost + _trees(fit, work) + pairs * min(float(share.mean()), 1) * (1.2 * pair(fit) + 0.2)
+    return cost + _trees(fit, work) + pairs * min(float(share.mean()), 1) * (pair(fit) + 0.2)
 
 
 def _trees(fit: Fit, work: Work) -> float:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dasknw.engine.costs import Work
@@ -51,6 +51,12 @@ class Plan:
         )
         return len(self.blocks) > 1 and held < executor.threads * executor.memory / 2
 
+    @property
+    def check_tasks(self) -> int:
+        """Tasks in a block's second pass. Often only one block needs it, so threads share it."""
+        threads, most = self.training.executor.threads, _MOST_TASKS // len(self.blocks)
+        return max(self.pair_tasks, min(self.summary_tasks(1), threads, most))
+
     def summary_tasks(self, regions: int) -> int:
         """Return how many tasks summarise each region."""
         return math.ceil(streams(self.training.source, self.training.executor) / regions)
@@ -61,15 +67,16 @@ class Plan:
         chunks, tasks = chunks_for(training.source, tasks, self.cached)
         if training.reuse is None or entry_bytes is None:
             return assign([(chunk,) for chunk in chunks], tasks)
-        return assign(
-            training.reuse.units(chunks, entry_bytes, 8 * self.steps[0].fit.layout.width), tasks
-        )
+        row_bytes = 8 * self.steps[0].fit.layout.width
+        units = training.reuse.units(chunks, entry_bytes, row_bytes, training.executor.threads)
+        return assign(units, tasks)
 
     def describe(self) -> dict[str, Any]:
         main, training = max(self.steps, key=lambda step: step.cost), self.training
         regions = [step.grid.regions for step in self.steps if step.grid]
-        passes = (len(regions) < len(self.steps)) + self.vouches + bool(main.fit.neighbors)
-        each_block = 2 * (1 + passes * len(self.assignments(self.pair_tasks)) + sum(regions))
+        passes = (len(regions) < len(self.steps)) + bool(main.fit.neighbors)
+        streaming = passes * self.pair_tasks + self.vouches * self.check_tasks
+        each_block = 2 * (1 + streaming + sum(regions))  # each task's result is also merged
         once = sum(2 * count * self.summary_tasks(count) for count in regions)
         held = max(
             step.summary_bytes / step.grid.regions if step.grid else 0 for step in self.steps
@@ -150,8 +157,12 @@ def make_plan(
         [(chunk,) for chunk in chunks] if partitioned(queries) else cut(chunks, count)
     )
 
+    steps = [replace(step, slabs=math.ceil(step.slabs / count)) for step in steps]
     pair_seconds = sum(step.cost for step in steps if not step.grid) / 1e9
     tasks = min(math.ceil(pair_seconds / _TASK_SECONDS), _MOST_TASKS) // count or 1
+    if any(step.route in ("pruned", "moments") for step in steps):
+        # A tree over fewer rows prunes less, which is worth tasks several times as long.
+        tasks = min(tasks, max(math.ceil(rows / batch), tasks // 8))
     if seconds > _SHARED_SECONDS:
         tasks = _rounded_up(tasks, math.ceil(executor.threads / count))
     return Plan(
@@ -168,7 +179,7 @@ def make_plan(
 
 def _query_bytes(fit: Fit) -> int:
     copies = 1 + 2 * fit.layout.axes * fit.stepped
-    return 8 * copies * (6 + fit.layout.keys + len(fit.shape.terms) + 3 * fit.neighbors)
+    return 8 * copies * (12 + fit.layout.keys + len(fit.shape.terms) + 3 * fit.neighbors)
 
 
 def _rounded_up(count: int, multiple: int) -> int:

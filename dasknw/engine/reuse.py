@@ -5,6 +5,7 @@ again only if all its chunks are still there unchanged, so no entry can be stale
 """
 
 import hashlib
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,7 +21,7 @@ from dasknw.routes.compiler import source_digest
 from dasknw.sources.base import Chunk
 
 _SPARE_BYTES = 256 << 20  # a cache this small may hold an entry for every chunk, whatever it costs
-_SAVING = 8  # otherwise an entry covers rows of this many times its own size
+_SAVING = 24  # otherwise an entry covers rows of this many times its own size
 
 
 class Reuse:
@@ -46,21 +47,23 @@ class Reuse:
         return frame
 
     def units(
-        self, chunks: Sequence[Chunk], entry_bytes: float, row_bytes: int
+        self, chunks: Sequence[Chunk], entry_bytes: float, row_bytes: int, threads: int
     ) -> list[tuple[Chunk, ...]]:
         """Group chunks as earlier runs did where possible, and record the grouping at once."""
         if entry_bytes * len(chunks) <= _SPARE_BYTES:
             return [(chunk,) for chunk in chunks]
         key, left = self.key("units"), {chunk.fingerprint: chunk for chunk in chunks}
-        units = [
-            tuple(map(left.pop, unit))
-            for unit in self.cache.load(key) or ()
-            if all(fingerprint in left for fingerprint in unit)
-        ]
+        units: list[tuple[Chunk, ...]] = []
+        for unit in self.cache.load(key) or ():
+            kept = tuple(left.pop(fingerprint) for fingerprint in unit if fingerprint in left)
+            if len(kept) == len(unit):
+                units.append(kept)
+            else:
+                # A rolling window will drop the next oldest soon: units of 1, 2, 4.. lose least.
+                units += [kept[2**n - 1 : 2 ** (n + 1) - 1] for n in range(len(kept).bit_length())]
         rest = list(left.values())
-        units += cut(
-            rest, int(sum(c.rows for c in rest) * row_bytes // (_SAVING * entry_bytes)) or 1
-        )
+        count = int(sum(chunk.rows for chunk in rest) * row_bytes // (_SAVING * entry_bytes))
+        units += cut(rest, math.ceil(count / threads) * threads or 1)
         self.cache.store(key, [[chunk.fingerprint for chunk in unit] for unit in units])
         return units
 

@@ -67,10 +67,7 @@ class _Graph:
         self.plan, self.executor, self.reuse = plan, plan.training.executor, plan.training.reuse
         self.steps = self.executor.share(plan.steps)
         self.assignments = plan.assignments(plan.pair_tasks)
-        # Often just one block has queries in doubt, so that pass too is shared among the threads.
-        self.checkers = (
-            plan.assignments(max(plan.pair_tasks, plan.summary_tasks(1))) if plan.vouches else []
-        )
+        self.checkers = plan.assignments(plan.check_tasks) if plan.vouches else []
         self._summaries: dict[tuple, Ref] = {}
 
     def block(self, index: int, chunks: tuple[Chunk, ...], sink: Sink) -> Ref:

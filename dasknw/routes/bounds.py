@@ -8,19 +8,28 @@ from functools import reduce
 
 from dasknw.model.shape import Shape
 from dasknw.model.sums import MASS, SHIFT, SLACK, SQUARE_SLACK
-from dasknw.routes.lanes import Lanes, Mask, Memory, Variable, constant, when
+from dasknw.routes.lanes import LANES, Lanes, Mask, Memory, Variable, constant, when
 from dasknw.routes.powers import exp2
 from dasknw.routes.weights import Pack
 
 SKIP, WHOLE = -math.inf, math.inf
-_BITE = 1 / 8  # one box may take this share of what is left of a query's leeway
+_BITE = 1 / 4  # one box may take this share of what is left of a query's leeway
 
 
 def judge(
-    shape: Shape, wholes: bool, box: Memory, columns: Memory, sums: Memory, parameters: Memory
+    shape: Shape,
+    wholes: bool,
+    skipped: int,
+    box: Memory,
+    columns: Memory,
+    sums: Memory,
+    parameters: Memory,
 ) -> Lanes:
-    """Skip a box that no query would miss, and charge the most it could weigh to their slack."""
-    pack = Pack(shape, columns, parameters)
+    """Skip a box that no query would miss, and charge the most it could weigh to their slack.
+
+    The pack's own columns follow `skipped` others.
+    """
+    pack = Pack(shape, columns + skipped * LANES, parameters)
     distance, factors = pack.to_box(box)
     if shape.compact:
         reached = pack.inside(pack.windowed(distance))
@@ -39,7 +48,17 @@ def judge(
     if shape.order:
         reach = reduce(Lanes.max, [pack.farthest(box, c) for c in shape.polynomial], constant(1))
         missed = (most > 0).select(most * reach**shape.order, 0)
-    urgency = exponent.max(-1e308).greatest()
+    urgency = exponent.max(-1e308)
+    if not shape.layout.masked:
+        # If its far corner nearly matters, little in the box could be skipped: do not look inside.
+        # With more axes, less of a box lies near its corners.
+        axes = shape.layout.axes
+        inward = 1 / min(1 + axes * axes / 20, 1.8)
+        corner = pack.norm([pack.farthest(box, axis) * inward for axis in range(axes)])
+        least = pack.weight(corner, None).exponent
+        assert least is not None
+        urgency = (exp2(least, 1) > pack.leeway).select(WHOLE, urgency)
+    urgency = urgency.greatest()
     verdict = Variable(urgency)
     with when(((missed <= _BITE * (pack.leeway * sums[MASS] - sums[SLACK])) | (missed == 0)).all()):
         sums[SLACK] = sums[SLACK] + missed

@@ -23,7 +23,7 @@ class _Packed:
 
     def __init__(self, fit: Fit, queries: Queries, near: bool) -> None:
         self.fit, self.queries, self.reach = fit, queries.rows, queries.reach
-        order, _ = tree.ordered(fit, queries.rows, queries.live, LANES if near else _UNSPLIT)
+        order, _ = tree.ordered(fit, queries.rows, queries.live, LANES if near else _UNSPLIT, LANES)
         self.order = order
         first = np.arange(0, len(order), LANES)
         root = np.zeros_like(first)
@@ -45,9 +45,11 @@ class _Packed:
         # Splitting costs about as much as one pack, so a few packs deserve only a shallow tree.
         return tree.grow(self.fit, rows, max(least, len(rows) // (8 * len(self.packs) ** 2)))
 
-    def _descend(self, grown: tree.Tree, state: np.ndarray, *rest: Any) -> None:
-        queries = self.queries, self.order, self.packs
-        _check(walks.descend(*grown, *queries, state, self.fit.parameters, *rest))
+    def _descend(
+        self, grown: tree.Tree, queries: np.ndarray, state: np.ndarray, *rest: Any
+    ) -> None:
+        packs = queries, self.order, self.packs
+        _check(walks.descend(*grown, *packs, state, self.fit.parameters, *rest))
 
 
 class Summer(_Packed):
@@ -56,6 +58,7 @@ class Summer(_Packed):
     def __init__(self, fit: Fit, route: str, queries: Queries, start: Sums | None = None) -> None:
         super().__init__(fit, queries, near=route in ("pruned", "moments"))
         self.route, self.state = route, start or Sums.empty(fit.shape, len(queries.rows))
+        self._fresh = start is None  # or else the sums so far may have spent all of `tol`
 
     def add(self, rows: np.ndarray) -> None:
         if self.reach < np.inf and len(self.packs) > 8:
@@ -70,24 +73,32 @@ class Summer(_Packed):
             self._scan(rows)
             return
         wholes = self.route == "moments"
-        grown = self._tree(rows, 48 if wholes else 96)
+        grown = self._tree(rows, 48 if wholes else tiles.TILE)
         grown = proxies.with_proxies(shape, grown) if wholes else grown
-        add, judge = self._routine(tiles.add_rows), self._routine(bounds.judge, wholes)
-        self._descend(grown, self.state.values, add, judge, wholes and proxies.count(shape), False)
+        # Products pay for their packing only over many packs, and pruning takes half of `tol`.
+        multiplies = self._fresh and fit.layout.axes > 2 and len(self.packs) > 64
+        rows, queries, add = self._tiles(grown.rows, 0.5 * (multiplies and products.serves(shape)))
+        skipped = 0 if queries is self.queries else queries.shape[1]
+        queries = np.hstack([queries, self.queries]) if skipped else queries
+        judge, each = self._routine(bounds.judge, wholes, skipped), wholes and proxies.count(shape)
+        self._descend(
+            grown._replace(rows=rows), queries, self.state.values, add, judge, each, False
+        )
+
+    def _tiles(self, rows: np.ndarray, budget: float) -> tuple[np.ndarray, np.ndarray, int]:
+        """Return rows, queries and their routine: as products, if that share of `tol` allows."""
+        if budget and (
+            packed := products.operands(self.fit, rows, self.queries, self.order, budget)
+        ):
+            return packed.rows, packed.queries, self._routine(products.add_rows, packed.single)
+        return rows, self.queries, self._routine(tiles.add_rows)
 
     def _scan(self, rows: np.ndarray) -> None:
-        nodes, queries = np.array([[0, len(rows), 0, 0]]), self.queries
+        nodes = np.array([[0, len(rows), 0, 0]])
         if self.fit.layout.grouped:
             order, nodes = tree.ordered(self.fit, rows, np.arange(len(rows)), _UNSPLIT)
             rows = rows.take(order, axis=0)
-        operands = self.route == "products" and products.operands(
-            self.fit, rows, queries, self.order
-        )
-        if operands:
-            rows, queries, single = operands
-        add = (
-            self._routine(products.add_rows, single) if operands else self._routine(tiles.add_rows)
-        )
+        rows, queries, add = self._tiles(rows, 0.9 * (self.route == "products"))
         slab = max(1, _SLAB_BYTES // rows.strides[0] // tiles.TILE) * tiles.TILE
         state = self.state.values, self.fit.parameters
         _check(walks.scan(rows, nodes, queries, self.order, self.packs, *state, add, slab))
@@ -106,7 +117,13 @@ class Searcher(_Packed):
             grown = self._tree(rows, 48 if self.prunes else _UNSPLIT)
             judge = self._routine(bounds.judge_nearness) if self.prunes else 0
             self._descend(
-                grown, self.state.squared, self._routine(tiles.measure_rows), judge, 0, True
+                grown,
+                self.queries,
+                self.state.squared,
+                self._routine(tiles.measure_rows),
+                judge,
+                0,
+                True,
             )
 
 

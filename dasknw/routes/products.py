@@ -45,8 +45,10 @@ class Operands(NamedTuple):
     single: bool  # whether the rows' points are packed as float32
 
 
-def operands(fit: Fit, rows: np.ndarray, queries: np.ndarray, live: np.ndarray) -> Operands | None:
-    """Centre and scale both sides. Return None if even float64 would cancel too much."""
+def operands(
+    fit: Fit, rows: np.ndarray, queries: np.ndarray, live: np.ndarray, budget: float
+) -> Operands | None:
+    """Centre and scale both sides. Return None if float64 would err by `budget` of `tol`."""
     axes = fit.layout.axes
     centre, scale = (
         rows[:: 1 + len(rows) // 256, :axes].mean(axis=0),
@@ -59,7 +61,7 @@ def operands(fit: Fit, rows: np.ndarray, queries: np.ndarray, live: np.ndarray) 
         x_norms, q_norms = np.einsum("ij,ij->i", x, x), np.einsum("ij,ij->i", q, q)
         x_most, q_most = math.sqrt(x_norms.max()), math.sqrt(q_norms[live].max())
     # A relative error in the weights moves a mean by that share of half the target's range.
-    allowed = (2 * fit.leeway - EXP_ERRORS[fit.shape.exp_degree]) / math.log(2)
+    allowed = (4 * budget * fit.leeway - EXP_ERRORS[fit.shape.exp_degree]) / math.log(2)
     double_error = 2.0**-53 * (axes + 8) * (x_most + q_most) * (x_most + q_most)
     if not double_error <= allowed:
         return None

@@ -27,9 +27,9 @@ class Tree(NamedTuple):
 
 
 def ordered(
-    fit: Fit, rows: np.ndarray, positions: np.ndarray, leaf: int
+    fit: Fit, rows: np.ndarray, positions: np.ndarray, leaf: int, multiple: int = 1
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return these positions in tree order, and the tree's nodes."""
+    """Return these positions in tree order, and nodes whose starts are a `multiple` apart."""
     layout, groups = fit.layout, fit.encoder.centres.shape[1]
     counts = np.array([len(positions)])
     if layout.grouped:
@@ -38,7 +38,7 @@ def ordered(
         positions = positions[order]
     else:
         positions = positions.copy()
-    return positions, _split(rows, positions, counts, _stretch(fit), leaf)
+    return positions, _split(rows, positions, counts, _stretch(fit), leaf, multiple)
 
 
 def _stretch(fit: Fit) -> np.ndarray:
@@ -95,9 +95,34 @@ def _cut(
     return widest, pivot
 
 
+@inlined
+def _rounded(
+    rows: np.ndarray,
+    order: np.ndarray,
+    column: int,
+    start: int,
+    middle: int,
+    stop: int,
+    multiple: int,
+) -> int:
+    """Move the rows nearest to a split across it, until those below it fill whole packs."""
+    cut = start + max((middle - start + multiple // 2) // multiple, 1) * multiple
+    cut -= multiple * (cut >= stop)
+    while middle != cut:
+        up = middle < cut
+        edge, sign = (middle, 1.0) if up else (middle - 1, -1.0)
+        nearest, least = edge, np.inf
+        for index in range(middle if up else start, stop if up else middle):
+            if sign * rows[order[index], column] < least:
+                nearest, least = index, sign * rows[order[index], column]
+        order[edge], order[nearest] = order[nearest], order[edge]
+        middle += 1 if up else -1
+    return cut
+
+
 @compiled
 def _split(
-    rows: MatrixIn, order: Indices, counts: IndicesIn, stretch: MatrixIn, leaf: int
+    rows: MatrixIn, order: Indices, counts: IndicesIn, stretch: MatrixIn, leaf: int, multiple: int
 ) -> IndexMatrix:
     nodes = np.empty((len(counts) + 2 * len(order), 4), np.int64)  # untouched pages cost nothing
     waiting, above = np.empty(len(counts) + len(order), np.int64), np.empty(len(order), np.int64)
@@ -127,9 +152,10 @@ def _split(
             high += np.uint64(1) - below
         for index in range(high):
             order[middle + index] = above[index]
+        cut = _rounded(rows, order, column, start, np.int64(middle), stop, multiple)
         nodes[node, LEFT] = used
-        nodes[used, START], nodes[used, STOP] = start, middle
-        nodes[used + 1, START], nodes[used + 1, STOP] = middle, stop
+        nodes[used, START], nodes[used, STOP] = start, cut
+        nodes[used + 1, START], nodes[used + 1, STOP] = cut, stop
         waiting[depth], waiting[depth + 1] = used + 1, used
         used, depth = used + 2, depth + 2
     return nodes[:used]

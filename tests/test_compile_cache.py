@@ -15,7 +15,7 @@ import numpy as np
 from dasknw.routes import cell_tiles, routines, tree
 
 logging.basicConfig(level=logging.INFO)
-found = {"counts": tree.grouped(np.array([2, 0, 2]), 3)[1].tolist()}
+found = {"counts": tree.grouped(np.array([2, 0, 2]), 3, 0)[1].tolist()}
 signature = ctypes.CFUNCTYPE(ctypes.c_double, *[ctypes.c_int64] * 5)
 for order in sys.argv[1:]:
     arrays = np.ones(20), np.full(8, 2.0), np.zeros(8)

@@ -12,6 +12,7 @@ import warnings
 import weakref
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 import cloudpickle
@@ -211,7 +212,10 @@ def connect(address: str) -> Client:
     """Connect with the security that Dask's configuration gives."""
     try:
         with warnings.catch_warnings(action="ignore", category=VersionMismatchWarning):
-            return Client(address, set_as_default=False, name="dasknw")
+            join = partial(Client, address, set_as_default=False, name="dasknw")
+            with suppress(AssertionError):  # Dask's own thread took over ten seconds to start
+                return join()
+            return join()
     except ValueError as error:
         raise InputError(
             f"scheduler = {address!r} is not an address such as 'tcp://host:8786' ({error})."

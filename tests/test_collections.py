@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 from distributed import Client
 from numpy.testing import assert_allclose
-from pandas.testing import assert_frame_equal
+from pandas.testing import assert_frame_equal, assert_series_equal
 
 from dasknw.estimator.regressor import KernelRegressor
 
@@ -99,10 +99,10 @@ def test_dataframe_queries_keep_their_index_and_types():
     collection = collection.assign(size=collection["size"].cat.as_unknown())
     model = KernelRegressor(**settings).fit(collection, Y)
     with dask.config.set(scheduler=refuse):
-        lazy, array = model.predict_frame(collection, interval=0.9), model.predict(collection)
+        lazy, series = model.predict_frame(collection, interval=0.9), model.predict(collection)
     assert lazy.divisions == collection.divisions and lazy.dtypes.equals(wanted.dtypes)
     assert_frame_equal(lazy.compute(), wanted, atol=1e-6)
-    assert_close(array.compute(), wanted.prediction.to_numpy())
+    assert_series_equal(series.compute(), wanted.prediction, atol=1e-6)
 
 
 def test_neighbours_span_partitions():
@@ -204,7 +204,7 @@ VIEWS = {
 JOINS = {
     "frame": lambda t, model: t.assign(p=model.predict_frame(t)["prediction"]),
     "projected": lambda t, model: t.assign(p=model.predict_frame(t[["b", "a"]]).prediction),
-    "array": lambda t, model: t.assign(p=model.predict(t)),
+    "series": lambda t, model: t.assign(p=model.predict(t)),
     "concat": lambda t, model: dd.concat(
         [t, model.predict_frame(t).prediction.rename("p")], axis=1, ignore_unknown_divisions=True
     ),
@@ -228,7 +228,12 @@ def test_a_result_is_aligned_with_its_queries(files, view, join):
 
 @pytest.mark.parametrize(
     "formula",
-    [lambda p, t: 1 - 2 * p, lambda p, t: np.exp(-p) / p, lambda p, t: p - t.w, lambda p, t: p > 0],
+    [
+        lambda p, t: np.exp(-p) / p - t.w,
+        lambda p, t: t.w - p,
+        lambda p, t: np.maximum(t.w, p),
+        lambda p, t: t.w.where(t.a > p, p),
+    ],
 )
 def test_arithmetic_on_predictions_stays_aligned(files, formula):
     model = KernelRegressor(0.2).fit(FRAME[["a", "b"]], Y)
@@ -239,12 +244,46 @@ def test_arithmetic_on_predictions_stays_aligned(files, formula):
     assert_close(found.q.to_numpy(float), np.asarray(formula(model.predict(found), found), float))
 
 
-def test_an_array_that_was_changed_is_assigned_as_it_is_now(files):
+def test_several_targets_are_set_and_filtered_by_as_columns(files):
+    model = KernelRegressor(0.2).fit(FRAME[["a", "b"]], FRAME[["y", "w"]])
+    table = dd.read_parquet(files)
+    predicted = model.predict(table)
+    table[["p", "q"]] = predicted
+    found = table[table.y > predicted["y"]].persist().compute()
+    assert len(found) == (model.predict(FRAME)[:, 0] < Y).sum()
+    assert_close(found[["p", "q"]].to_numpy(), model.predict(found))
+
+
+def assigned(table, column):
+    return table.assign(p=column)
+
+
+BY_LABEL = {
+    "persisted alone": lambda t, p: assigned(t, p.persist()),
+    "persisted together": lambda t, p: assigned(*dask.persist(t, p)),
+    "persisted residual": lambda t, p: t[(t.y - p).persist() > 0],
+    "persisted table": lambda t, p: t.persist().y - p,
+    "repartitioned": lambda t, p: assigned(t.repartition(npartitions=3), p),
+    "filtered": lambda t, p: t[t.w > 0.3].y - p,
+    "concat": lambda t, p: dd.concat([t.dropna(), p], axis=1),
+    "join": lambda t, p: t.join(p.to_frame()),
+    "join of a list": lambda t, p: t.join([p.to_frame()]),
+}
+
+
+@pytest.mark.parametrize("join", BY_LABEL)
+def test_results_are_not_matched_by_labels_that_may_repeat(files, join):
     model, queries = KernelRegressor(0.2).fit(FRAME[["a", "b"]], Y), dd.read_parquet(files)
-    array = model.predict(queries)
-    array[array < 0] = 0
-    found = queries.assign(p=array).compute()
-    assert_close(found.p.to_numpy(), model.predict(found).clip(0))
+    with pytest.raises(ValueError, match="by index labels"):
+        BY_LABEL[join](queries, model.predict(queries))
+
+
+def test_persisted_results_serve_alone_and_join_on_a_sorted_index(files):
+    model, table = KernelRegressor(0.2).fit(FRAME[["a", "b"]], Y), dd.from_pandas(FRAME, 3)
+    wanted = model.predict(FRAME)
+    assert_close(assigned(table, model.predict(table).persist()).compute().p.to_numpy(), wanted)
+    kept = model.predict(dd.read_parquet(files)).persist()
+    assert_close((kept - kept.mean()).compute().to_numpy(), wanted - wanted.mean())
 
 
 def test_training_files_that_change_after_fit_are_refused(tmp_path):

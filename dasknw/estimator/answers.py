@@ -19,6 +19,10 @@ class Predictions:
         columns = list(self.shown.of(result).values())
         return columns[0] if self.flat else np.column_stack(columns)
 
+    def labelled(self) -> "Form":
+        """Return the form that keeps the queries' index, which a Dask dataframe needs."""
+        return PredictionSeries(self.shown) if self.flat else ResultFrame(self.shown)
+
 
 @dataclass
 class ResultFrame:
@@ -27,6 +31,14 @@ class ResultFrame:
     def build(self, result: Result, index: pd.Index | None) -> pd.DataFrame:
         frame = pa.table(self.shown.to_arrow(result)).to_pandas()
         return frame if index is None else frame.set_axis(index)
+
+    def labelled(self) -> "Form":
+        return self
+
+
+class PredictionSeries(ResultFrame):
+    def build(self, result: Result, index: pd.Index | None) -> pd.Series:
+        return super().build(result, index).iloc[:, 0].rename("prediction")
 
 
 Form = Predictions | ResultFrame

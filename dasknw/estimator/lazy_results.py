@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import numpy as np
 from dask.task_spec import Task, TaskRef
 from dask.typing import Key
 
@@ -50,18 +49,11 @@ def predict_lazily(
 ) -> Any:
     source = CollectionSource.of_queries(collection, picks)
     plan = make_plan(Run(model, rows, Lazy()), [options], source)
-    predictor = Predictor(plan, source, form)
     if is_array(collection):
-        return _from_graph(collection, predictor)
-    from dasknw.estimator.lazy_frames import Assignable, predict_partitions
+        return _from_graph(collection, Predictor(plan, source, form))
+    from dasknw.estimator.lazy_joins import predict_partitions
 
-    if isinstance(form, ResultFrame):
-        return predict_partitions(collection, predictor)
-    array = _from_graph(collection, predictor)
-    if not form.flat:
-        return array
-    framed = predict_partitions(collection, Predictor(plan, source, ResultFrame(form.shown)))
-    return Assignable.of(array, framed[framed.columns[0]])
+    return predict_partitions(collection, Predictor(plan, source, form.labelled()))
 
 
 def _from_graph(collection: Any, predictor: Predictor) -> Any:
@@ -76,8 +68,7 @@ def _from_graph(collection: Any, predictor: Predictor) -> Any:
         return dd.from_graph(graph, meta, (None,) * (len(keys) + 1), keys, "predict")
     import dask.array as da
 
-    rows = collection.chunks[0] if is_array(collection) else (np.nan,) * len(keys)
-    return da.Array(graph, name, (rows, *((size,) for size in across)), meta.dtype)
+    return da.Array(graph, name, (collection.chunks[0], *((size,) for size in across)), meta.dtype)
 
 
 def _value(outcome: Outcome) -> Any:
@@ -87,4 +78,4 @@ def _value(outcome: Outcome) -> Any:
 def _build(form: Form, _: int, chunks: Sequence[Any], results: list[Result]) -> Any:
     [chunk], [result] = chunks, results
     rows = len(next(iter(result.values())))
-    return form.build(result, chunk.index(rows) if isinstance(form, ResultFrame) else None)
+    return form.build(result, chunk.index(rows))

@@ -181,7 +181,11 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         return dict(self._fitted_options().half_life)
 
     def predict(self, X: Any) -> Any:
-        """Return the predictions, NaN where there is none. Dask queries give a Dask array."""
+        """Return the predictions, NaN where there is none.
+
+        A Dask array gives a Dask array. A Dask dataframe gives a Series, or for several targets
+        a dataframe.
+        """
         options = predictions_only(self._fitted_options())
         shown = Presentation.of_predictions(options, self._run.model.variables)
         if len({kind == "f8" for _, kind in shown.columns.values()}) > 1:

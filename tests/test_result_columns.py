@@ -91,7 +91,7 @@ def test_predict_and_score_with_a_duration_target():
     wanted = pytest.approx(hours.predict(QUERY), nan_ok=True)
     assert model.predict(QUERY) / np.timedelta64(1, "h") == wanted
     lazy = model.predict(dd.from_pandas(QUERY, 2))
-    assert lazy.dtype.kind == "m" and lazy.compute() / np.timedelta64(1, "h") == wanted
+    assert lazy.dtype.kind == "m" and lazy.compute().to_numpy() / np.timedelta64(1, "h") == wanted
     assert model.score(x, waits) == pytest.approx(hours.score(x, TRAIN.y))
 
 

@@ -32,6 +32,14 @@ def test_a_common_bandwidth_cancels_out(bandwidth):
     assert (other.status == "ok").all()
 
 
+def test_the_curve_is_level_at_a_geographic_pole_that_holds_rows():
+    places = pd.DataFrame({"lat": [90.0, 90, 80], "lon": [0.0, 70, 10]})
+    options = {"kernel": "inverse", "geo": ["lat", "lon"], "gradient": True}
+    model = dasknw.KernelRegressor({"geo": "100km"}, **options).fit(places, [1.0, 2, 9])
+    found = model.predict_frame(places[:1])
+    assert found[["prediction", "gradient_lat", "gradient_lon"]].values.tolist() == [[1.5, 0, 0]]
+
+
 def test_tuning_weighs_the_features_against_each_other():
     model = dasknw.KernelRegressor(kernel="inverse_square").fit(X, Y)
     even = dasknw.KernelRegressor(1.0, kernel="inverse_square").fit(X, Y)

@@ -43,6 +43,7 @@ CASES = {
     "exponential gap": T | PAST | {"kernel": "exponential", "gap": "1ns", "degree": 2},
     "gaussian past": T | PAST | {"interval": 0.9, "gradient": True},
     "gaussian, recent": X | {"half_life": {"x": 0.2}, "degree": 1},
+    "gaussian, wider than the rows": X | {"half_life": {"x": 0.2}, "degree": 1, "bandwidth": 1e3},
     "decaying mean": PAST | {"features": [], "bandwidth": {}, "half_life": {"t": "6h"}},
     "decaying trend": T
     | PAST

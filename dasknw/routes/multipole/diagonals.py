@@ -292,7 +292,7 @@ def _sweep(
     """Add each query's lower left quadrant or, if `sign` is -1, its upper right one."""
     count, powers, done = len(bands.rows), weighing.powers, 0
     for asked in order:
-        query, own, slack = queries[asked], sums[asked], bounds[asked]
+        query, own, bound = queries[asked], sums[asked], bounds[asked]
         while done < count:
             rank = done if sign > 0 else count - 1 - done
             if (bands.rising[rank, _Y] < query[_Y]) != (sign > 0):
@@ -310,7 +310,7 @@ def _sweep(
                 enough &= not rest > weighing.budget * abs(own[channel]) + _TINY
             if enough:
                 for index, channel in enumerate(weighing.bounded):
-                    slack[index] += _raised(most, powers[channel]) * bands.totals[group, channel]
+                    bound[index] += _raised(most, powers[channel]) * bands.totals[group, channel]
                 break
-            _add_band(weighing, bands, tools, sign, band, query, own, slack)
+            _add_band(weighing, bands, tools, sign, band, query, own, bound)
             band -= sign

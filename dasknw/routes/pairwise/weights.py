@@ -166,7 +166,7 @@ class QueryLanes:
         exponent = on.select(_POLE, 0) if factors is None else on.select(_POLE, 0) + factors
         if self.signature.adaptive:
             exponent = self.inside(distance).select(exponent, -math.inf)
-        return Weight(exponent, on.select(1, kernel.height(off)), kernel.slope(off))
+        return Weight(exponent, on.select(1, kernel.height(off)), on.select(0, kernel.slope(off)))
 
     def _users_kernel(self, user: UserFunction, distance: Distance) -> Lanes:
         height = self._checked(functions.kernel(user, distance.u.min(1e100)), below=math.inf)

@@ -73,9 +73,9 @@ def pieces_of(signature: KernelSignature) -> Pieces:
 
     edges, tables = [], []
     for polynomials, closed in ((found, kernel.closed), ([flat] * len(found), True)):
-        end, slack = math.inf, _EDGE * signature.adaptive
+        end, margin = math.inf, _EDGE * signature.adaptive
         if kernel.compact and signature.layout.axes:
-            end = 1 + slack if closed else math.nextafter(1 - slack, 0)
+            end = 1 + margin if closed else math.nextafter(1 - margin, 0)
         outward = [(start, each.ravel()) for start, each in zip(starts, polynomials, strict=True)]
         table = [np.r_[start, -1, each] for start, each in reversed(outward)]
         cuts = [-end, *(-(start**2) for start in reversed(starts[1:]))]
@@ -108,19 +108,22 @@ def _exact(forms: list[Form], kernel: Polynomial, decays: bool = False) -> np.nd
 
 
 def _gaussian(forms: list[Form], start: float) -> np.ndarray:
-    """Interpolate each form on one piece, and measure its error there."""
-    grid = np.linspace(0, _GAUSSIAN_WIDTH, 257)
-    found, errors = np.zeros((2, len(forms), _GAUSSIAN_POWERS))
+    """Interpolate the kernel on one piece, and measure each form's error there.
+
+    Powers of u stay exact, or errors would swamp a local fit to rows that lie close together.
+    """
+    grid, u = np.linspace(0, _GAUSSIAN_WIDTH, 257), Polynomial([start, 1.0])
+    found, errors = np.zeros((2, len(forms), _GAUSSIAN_POWERS + _order(forms)))
     for at, form in enumerate(forms):
 
-        def exact(t: np.ndarray, form: Form = form) -> np.ndarray:
-            return np.exp(-form.weights * (start + t) ** 2 / 2) * (start + t) ** form.power
+        def kernel(t: np.ndarray, form: Form = form) -> np.ndarray:
+            return np.exp(-form.weights * u(t) ** 2 / 2)
 
-        fitted = Chebyshev.interpolate(exact, _GAUSSIAN_POWERS - 1, [0, _GAUSSIAN_WIDTH])
-        polynomial = fitted.convert(kind=Polynomial)
+        fitted = Chebyshev.interpolate(kernel, _GAUSSIAN_POWERS - 1, [0, _GAUSSIAN_WIDTH])
+        polynomial = fitted.convert(kind=Polynomial) * u**form.power
         found[at, : len(polynomial.coef)] = polynomial.coef
         errors[at] = _ROUNDING * abs(found[at])
-        errors[at, 0] += 2 * abs(polynomial(grid) - exact(grid)).max()
+        errors[at, 0] += 2 * abs(polynomial(grid) - kernel(grid) * u(grid) ** form.power).max()
     for at, form in enumerate(forms):
         if form.bound:
             found[at] = errors[[other.weights == form.weights for other in forms]].max(axis=0)
@@ -129,6 +132,11 @@ def _gaussian(forms: list[Form], start: float) -> np.ndarray:
 
 def _tail(forms: list[Form], start: float) -> np.ndarray:
     """The rows beyond the last piece count only towards the bounds."""
-    found, order = np.zeros((len(forms), _GAUSSIAN_POWERS)), max(form.power for form in forms)
+    order = _order(forms)
+    found = np.zeros((len(forms), _GAUSSIAN_POWERS + order))
     found[:, 0] = [f.bound * math.exp(-f.weights * start**2 / 2) * start**order for f in forms]
     return found
+
+
+def _order(forms: list[Form]) -> int:
+    return max(form.power for form in forms)

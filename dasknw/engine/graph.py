@@ -1,7 +1,6 @@
 """Submits passes over the training rows: a task for each share of them, merged in a tree."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from functools import cache
 from typing import Any
 
 from dasknw.engine.plan import Plan
@@ -18,8 +17,13 @@ class Graph:
     def __init__(self, plan: Plan, executor: Executor) -> None:
         self.plan, self.executor, self.submit = plan, executor, executor.submit
         self.routes = executor.share(plan.routes)
-        self.assignments = cache(plan.assignments)
+        self._assignments: dict[tuple, list[Assignment]] = {}
         self.kept: dict[Hashable, Ref] = {}  # results that later blocks use again
+
+    def assignments(self, tasks: int, entry_bytes: float | None = None) -> list[Assignment]:
+        if (key := (tasks, entry_bytes)) not in self._assignments:
+            self._assignments[key] = self.plan.assignments(*key)
+        return self._assignments[key]
 
     def tasks(
         self, label: str, assignments: list[Assignment], work: Callable[..., States], *args: Any

@@ -15,7 +15,7 @@ from dasknw.executors.base import Executor
 from dasknw.model.encoding import encoding_for
 from dasknw.model.fitted import Model
 from dasknw.model.training_statistics import TrainingStatistics, describe_rows
-from dasknw.model.variables import Variables
+from dasknw.model.variables import Variables, variables_for
 from dasknw.options import Regression
 from dasknw.sources.base import Chunk, PrecutSource, Source
 
@@ -28,7 +28,7 @@ def survey(
     cache: Cache | None = None,
     queries: Source | None = None,
 ) -> Run:
-    variables = Variables(options, source.schema)
+    variables = variables_for(options, source.schema)
     chunks, tasks = chunks_for(source, reading_tasks(source, executor), cache is not None)
     if not chunks:
         raise InputError("No training row is left: the data is empty, or `filters` drop every row.")

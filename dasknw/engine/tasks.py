@@ -109,6 +109,8 @@ def cut(
     items: Sequence[Item], parts: int, size: Callable[[Any], int] = lambda c: c.rows
 ) -> list[tuple[Item, ...]]:
     """Cut chunks, in order, into at most `parts` runs of about as many rows."""
+    if parts == 1 and items:
+        return [tuple(items)]
     sizes = [max(size(item), 1) for item in items]
     total = sum(sizes)
     # Each item joins the run in which its middle falls.

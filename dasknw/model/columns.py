@@ -114,7 +114,7 @@ def usable(needed: Sequence[np.ndarray], any_of: Sequence[np.ndarray] = ()) -> n
     valid = np.any([np.isfinite(column) for column in any_of], axis=0) if any_of else None
     for known in map(np.isfinite, needed):
         valid = known if valid is None else np.logical_and(valid, known, out=valid)
-    return None if valid is None or valid.all() else valid
+    return None if valid is None or np.count_nonzero(valid) == len(valid) else valid
 
 
 def positive(weights: np.ndarray) -> np.ndarray:

@@ -127,7 +127,9 @@ class Encoder:
         group = keys[layout.group].astype(np.intp) if layout.grouped else 0
         targets = [y if unit == 1 else y / unit for y, unit in zip(targets, units, strict=True)]
         shifts = ((centre / unit).take(group) for centre, unit in zip(centres, units, strict=True))
-        centred = [y - c if np.any(c) else y for y, c in zip(targets, shifts, strict=True)]
+        centred = [
+            y - c if np.count_nonzero(c) else y for y, c in zip(targets, shifts, strict=True)
+        ]
 
         def values(channel: Channel) -> np.ndarray | float:
             w = 1.0 if weight is None else weight**channel.weights

@@ -5,6 +5,7 @@ and only appends to it. Work stored under the old encoding then stays valid.
 """
 
 import hashlib
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -85,8 +86,8 @@ def encoding_for(variables: Variables, training: TrainingStatistics) -> Encoding
         groups=training.groups,
         scale=scale,
         origins=origins,
-        weight_unit=2.0 ** (64 * round(np.log2(mean_weight or 1) / 64)),
-        span=float(spans.max(initial=WILD_SPAN if scale.floors.any() else 2)),
+        weight_unit=2.0 ** (64 * round(math.log2(mean_weight or 1) / 64)),
+        span=float(np.maximum.reduce(spans, initial=WILD_SPAN if any(scale.floors) else 2)),
     )
 
 

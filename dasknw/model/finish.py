@@ -52,13 +52,13 @@ def finish(fit: Fit, queries: Queries, sums: Sums, certify: bool) -> Draft:
             out = {name: values[:, part] for name, values in found.items()}
             batch = LocalSums(fit, queries.rows[part], sums.values[part])
             uncertified[part] = _fill(out, batch, certify)
-    found["status"][:, queries.unseen] = results.UNSEEN_CATEGORY
+    np.copyto(found["status"], results.UNSEEN_CATEGORY, where=queries.unseen)
     if fit.layout.grouped and not fit.spread.rows[0].all():  # some group lacks just this target
         group = queries.rows[queries.live, fit.layout.group].astype(np.intp)
         found["status"][:, queries.live[fit.spread.rows[0, group] == 0]] = results.UNSEEN_CATEGORY
-    found["status"][:, queries.missing] = results.MISSING_FEATURE
-    found["kernel_mass"][:, queries.missing] = np.nan
-    if not uncertified.any():
+    np.copyto(found["status"], results.MISSING_FEATURE, where=queries.missing)
+    np.copyto(found["kernel_mass"], np.nan, where=queries.missing)
+    if not np.count_nonzero(uncertified):
         return Draft(found, sums.routes, queries.live[:0], np.empty((fit.layout.targets, 0)))
     again = queries.live[uncertified[queries.live]]
     with np.errstate(all="ignore"):
@@ -88,13 +88,14 @@ def _fill(out: Quantities, sums: LocalSums, certify: bool) -> np.ndarray | bool:
         for statistic in fit.statistics:
             for name, values in statistic.finish(local).items():
                 np.copyto(out[name], values, where=take)
-        np.copyto(out["status"], np.uint8(results.REDUCED_DEGREE), where=take & ~whole)
+        if top:
+            np.copyto(out["status"], np.uint8(results.REDUCED_DEGREE), where=take & ~whole)
         if approximate:
             uncertified |= ~certified(local, take)
         for imprecise in local.imprecise:
             uncertified |= (imprecise & take).any(axis=0)
         waiting = waiting & ~take
-        if not waiting.any():
+        if not np.count_nonzero(waiting):
             break
     return certify and uncertified
 

@@ -59,8 +59,8 @@ class Fit:
     def latest(self) -> tuple[float, float]:
         """About the latest row's keys of `past_only` and of `half_life`, or 0 without them."""
         instant = tick = 0.0
-        if clock := self.variables.clock:  # the folds of forward validation have no known end
-            instant = self.ranges.get(clock.name, (0, np.inf))[1] / clock.raw_unit
+        if clock := self.variables.clock:
+            instant = self.ranges[clock.name][1] / clock.raw_unit
         if recency := self.encoder.recency:
             tick = self.ranges[recency.name][1] - self.encoder.encoding.origins.get(recency.name, 0)
         return instant, tick
@@ -109,14 +109,10 @@ class Fit:
         return np.array([self.pruning_budget, *(1 / width for width in widths), *logs, *widths])
 
     @cached_property
-    def deviation(self) -> np.ndarray:
-        return self.spread.deviation
-
-    @cached_property
     def group_table(self) -> np.ndarray:
         """(4, targets, groups): the centre, deviation, least and greatest, in the scale's units."""
         spread, scale = self.spread, self.encoder.scale
-        fields = np.broadcast_arrays(scale.centres, self.deviation, spread.low, spread.high)
+        fields = scale.centres, spread.deviation, spread.low, spread.high
         return np.array(fields) / scale.units[:, None]
 
     @cached_property
@@ -132,7 +128,7 @@ class Fit:
         """The mass of one average row three bandwidths away. Below it a query is extrapolated."""
         if kernels.has_pole(self.signature.kernel):  # no distance is far, as there is no scale
             return 0.0
-        rows, weight = self.spread.rows[0].sum(), self.spread.weight[0].sum()
+        rows, weight = np.add.reduce([self.spread.rows[0], self.spread.weight[0]], axis=1).tolist()
         return weight / max(rows, 1) * kernels.value(self.signature.kernel, 3.0) * (1 - 1e-9)
 
     @property

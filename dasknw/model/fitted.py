@@ -16,12 +16,14 @@ from dasknw.model.geometry import Geometry
 from dasknw.model.kernels import has_pole, value
 from dasknw.model.metrics import Euclidean, metric_for
 from dasknw.model.probes import Probed
+from dasknw.model.scale import Scale
 from dasknw.model.signature import KernelSignature, RowLayout
 from dasknw.model.statistics import Statistic, wanted_by
 from dasknw.model.training_statistics import Spread, TrainingStatistics
 from dasknw.model.variables import Variables, roles
 from dasknw.options import Regression
 
+Follows = Callable[[Feature, float], bool]
 _MOST_HALVINGS = 200  # from the latest row to the earliest. More would underflow in squared weights
 
 
@@ -44,7 +46,7 @@ class Model:
         options: Regression,
         fold: str | None = None,
         extra: Sequence[Statistic] = (),
-        queries_from: Callable[[Feature, float], bool] = lambda line, least: False,
+        queries_from: Follows = lambda line, least: False,
     ) -> list[Fit]:
         """Return one fit for the complete targets, and one for each target with gaps of its own.
 
@@ -52,108 +54,163 @@ class Model:
         `queries_from` says whether no query is below a raw value. Where all follow every row,
         `past_only` hides nothing, and `half_life` is a factor on each row and one on each query.
         """
-        variables, training, encoding = self.variables, self.training, self.encoding
+        variables = self.variables
         if roles(options) != variables.roles:
             variables = Variables(options, self.schema, variables.ignored)
         bandwidths = {n: h for n, h in variables.bandwidths(options).items() if h is not None}
         assert len(bandwidths) == len(variables.features), "bandwidths must be chosen first"
-        kept = [f for f in variables.continuous if bandwidths[f.name] is not DROPPED]
-        metric = metric_for(options.metric, options.p)
-        log_unit = 0
-        if has_pole(options.kernel) and options.degree and not metric.one_bandwidth:
-            # A common factor cancels out, so take the one that suits the polynomial's error bounds.
-            stretch = _stretch(kept, bandwidths, values_of(kept, training.sample, encoding.origins))
-            bandwidths |= {f.name: bandwidths[f.name] * stretch for f in kept}
-            log_unit = (
-                0 if options.neighbors else round(math.log2(value(str(options.kernel), stretch)))
-            )
-        geometry = Geometry(kept, bandwidths, metric, bool(options.degree), training)
+        geometry, log_unit = self._geometry(options, variables, bandwidths)
+        time = self._time(options, variables, queries_from)
         weighing = [f for f in variables.discrete if bandwidths[f.name] < 1]
-        ordinals = [f for f in weighing if isinstance(f, Ordinal)]
-        discrete = [f for f in weighing if not isinstance(f, Ordinal)] + ordinals
+        discrete = sorted(weighing, key=lambda feature: isinstance(feature, Ordinal))
         logs = [math.log2(h) if (h := bandwidths[f.name]) else -math.inf for f in discrete]
-        half_life = variables.half_life(options)
-        assert half_life, "the half-life must be chosen first"
-        recency = variables.recency if half_life < math.inf else None
-        decay, ageing = -1 / recency.embedded_length(half_life) if recency else 0.0, None
-        if recency and not (options.gradient and recency.name in variables.gradient_columns):
-            first, last = training.ranges[recency.name]
-            if (first - last) * decay < _MOST_HALVINGS and queries_from(
-                recency, last + 4 * math.ulp(last) * (abs(last) > 2**53)
-            ):
-                ageing, recency = (decay, last - encoding.origins.get(recency.name, 0)), None
-        logs += [decay] if recency else []
-        masks = bool(options.past_only)
-        if (clock := variables.clock) and clock.name in training.ranges:  # folds have no range
-            masks = not queries_from(clock, variables.seeing(training.ranges[clock.name][1]))
-        kernel = Probed.at(options.kernel, 0) if callable(options.kernel) else options.kernel
-        metric = geometry.metric.on_axes()
-        radial = isinstance(kernel, str) and isinstance(metric, Euclidean) and not options.neighbors
-        steps = {} if kernel == "uniform" else dict(geometry.steps)
-        # Under `past_only` on the same column, a later query scales all its weights alike.
-        sloped = (
-            recency and recency.name in variables.gradient_columns and recency != variables.clock
-        )
-        if recency and sloped:
-            step = min(steps.get(recency.name, [math.inf])[0], 1e-6 * half_life * recency.raw_unit)
-            steps[recency.name] = step, recency.slope_unit
-        known = (radial or kernel == "uniform") and not sloped
-        differences = options.gradient and not (options.degree or known)
-        budget = _error_budget(options, encoding.span, differences)
-        spread, statistics = encoding.aligned(training), (*wanted_by(options), *extra)
+        logs += [time.decay] if time.recency else []
+        steps, differences = _slopes(options, variables, geometry, time.recency)
+        budget = _error_budget(options, self.encoding.span, differences)
+        spread, statistics = self.encoding.aligned(self.training), (*wanted_by(options), *extra)
 
-        complete = (spread.rows.sum(axis=1) == training.rows).tolist()
-        sets = [[index for index, whole in enumerate(complete) if whole]]
-        sets += [[index] for index, whole in enumerate(complete) if not whole]
         fits = []
-        for chosen in filter(None, sets):
-            layout = RowLayout(
-                axes=sum(geometry.chords),
-                coordinates=len(geometry.widths),
-                categories=len(discrete) - len(ordinals),
-                ordinals=len(ordinals) + bool(recency),
-                decays=bool(recency),
-                past_only=masks,
-                grouped=bool(options.by),
-                folded=bool(fold),
-                targets=len(chosen),
-                wild=bool(encoding.scale.floors[chosen].any()),
-            )
-            signature = KernelSignature(
-                layout=layout,
-                kernel=kernel,
-                metric=metric,
-                chords=geometry.chords,
-                directions=geometry.directions,
-                degree=int(options.degree),
-                adaptive=bool(options.neighbors),
-                vast=geometry.vast,
-                exp_degree=exp_degree(budget),
-            )
-            # Equal functions may be different objects, and the one that was given must be used.
-            complete_signature = _summing if signature.boundable else _summing.__wrapped__
-            signature = complete_signature(signature, statistics)
+        for chosen in _target_sets(spread, self.training.rows):
+            whole = len(chosen) == len(options.target)
+            scale = self.encoding.scale if whole else self.encoding.scale.of(chosen)
+            layout = _layout(geometry, discrete, time, bool(options.by), bool(fold), scale)
+            signature = _signature(options, statistics, geometry, layout, budget)
             encoder = Encoder(
                 variables=variables,
                 geometry=geometry,
                 layout=signature.layout,
-                encoding=encoding,
-                seen_labels=training.labels,
-                seen_groups=training.groups,
+                encoding=self.encoding,
+                seen_labels=self.training.labels,
+                seen_groups=self.training.groups,
                 discrete=discrete,
                 targets=[options.target[index] for index in chosen],
-                scale=encoding.scale.of(chosen),
+                scale=scale,
                 fold=fold,
-                recency=recency,
-                ageing=ageing,
+                recency=time.recency,
+                ageing=time.ageing,
                 steps=steps,
-                flat=kernel == "uniform",
+                flat=signature.kernel == "uniform",
             )
-            own = spread if all(complete) else Spread(*(field[chosen] for field in spread))
-            binary = [training.binary[index] and not options.family for index in chosen]
-            numbers = own, binary, logs, budget, differences, training.ranges, training.steps
-            fits.append(Fit(options, statistics, signature, encoder, *numbers, log_unit))
+            fit = Fit(
+                options=options,
+                statistics=statistics,
+                signature=signature,
+                encoder=encoder,
+                spread=spread if whole else Spread(*(field[chosen] for field in spread)),
+                probabilities=[self.training.binary[at] and not options.family for at in chosen],
+                log_factors=logs,
+                error_budget=budget,
+                finite_differences=differences,
+                ranges=self.training.ranges,
+                steps=self.training.steps,
+                log_unit=log_unit,
+            )
+            fits.append(fit)
         return fits
+
+    def _geometry(
+        self, options: Regression, variables: Variables, bandwidths: dict[str, float]
+    ) -> tuple[Geometry, int]:
+        """Return the geometry, and `Fit.log_unit`."""
+        kept = [f for f in variables.continuous if bandwidths[f.name] is not DROPPED]
+        metric, log_unit = metric_for(options.metric, options.p), 0
+        if has_pole(options.kernel) and options.degree and not metric.one_bandwidth:
+            # A common factor cancels out, so take the one that suits the polynomial's error bounds.
+            sample = values_of(kept, self.training.sample, self.encoding.origins)
+            stretch = _stretch(kept, bandwidths, sample)
+            bandwidths = {f.name: bandwidths[f.name] * stretch for f in kept}
+            if not options.neighbors:
+                log_unit = round(math.log2(value(str(options.kernel), stretch)))
+        return Geometry(kept, bandwidths, metric, bool(options.degree), self.training), log_unit
+
+    def _time(self, options: Regression, variables: Variables, queries_from: Follows) -> "_Time":
+        half_life, ranges, time = variables.half_life(options), self.training.ranges, _Time()
+        assert half_life, "the half-life must be chosen first"
+        if (recency := variables.recency) and half_life < math.inf:
+            time.recency, time.decay = recency, -1 / recency.embedded_length(half_life)
+            first, last = ranges[recency.name]
+            least = last + 4 * math.ulp(last) * (abs(last) > 2**53)
+            sloped = options.gradient and recency.name in variables.gradient_columns
+            shallow = (first - last) * time.decay < _MOST_HALVINGS
+            if shallow and not sloped and queries_from(recency, least):
+                time.ageing = time.decay, last - self.encoding.origins.get(recency.name, 0)
+                time.recency = None
+        if clock := variables.clock:
+            time.masks = not queries_from(clock, variables.seeing(ranges[clock.name][1]))
+        return time
+
+
+@dataclass
+class _Time:
+    """How `past_only` and `half_life` enter a fit. `Encoder` describes the last two."""
+
+    masks: bool = False  # whether `past_only` may hide a row
+    decay: float = 0.0  # log2 of the factor for each tick
+    recency: Feature | None = None
+    ageing: tuple[float, float] | None = None
+
+
+def _slopes(
+    options: Regression, variables: Variables, geometry: Geometry, recency: Feature | None
+) -> tuple[dict[str, tuple[float, float]], bool]:
+    """Return the steps of finite differences, and whether the gradient needs them."""
+    flat = options.kernel == "uniform"
+    steps = {} if flat else dict(geometry.steps)
+    # Under `past_only` on the same column, a later query scales all its weights alike.
+    if recency and recency.name in variables.gradient_columns and recency != variables.clock:
+        step = 1e-6 * (variables.half_life(options) or math.inf) * recency.raw_unit
+        steps[recency.name] = min(steps.get(recency.name, [math.inf])[0], step), recency.slope_unit
+        return steps, options.gradient and not options.degree
+    radial = isinstance(geometry.metric.on_axes(), Euclidean) and not options.neighbors
+    known = flat or (radial and isinstance(options.kernel, str))
+    return steps, options.gradient and not (options.degree or known)
+
+
+def _target_sets(spread: Spread, rows: int) -> list[list[int]]:
+    """Return the complete targets together, and each one with gaps alone."""
+    counts = list(enumerate(np.add.reduce(spread.rows, axis=1).tolist()))
+    complete = [at for at, count in counts if count == rows]
+    return [complete] * bool(complete) + [[at] for at, count in counts if count != rows]
+
+
+def _layout(
+    geometry: Geometry, discrete: list[Feature], time: _Time, by: bool, fold: bool, scale: Scale
+) -> RowLayout:
+    ordinals = sum(isinstance(feature, Ordinal) for feature in discrete)
+    return RowLayout(
+        axes=sum(geometry.chords),
+        coordinates=len(geometry.widths),
+        categories=len(discrete) - ordinals,
+        ordinals=ordinals + bool(time.recency),
+        decays=bool(time.recency),
+        past_only=time.masks,
+        grouped=by,
+        folded=fold,
+        targets=len(scale.floors),
+        wild=any(scale.floors.tolist()),
+    )
+
+
+def _signature(
+    options: Regression,
+    statistics: tuple[Statistic, ...],
+    geometry: Geometry,
+    layout: RowLayout,
+    error_budget: float,
+) -> KernelSignature:
+    signature = KernelSignature(
+        layout=layout,
+        kernel=Probed.at(options.kernel, 0) if callable(options.kernel) else options.kernel,
+        metric=geometry.metric.on_axes(),
+        chords=geometry.chords,
+        directions=geometry.directions,
+        degree=int(options.degree),
+        adaptive=bool(options.neighbors),
+        vast=geometry.vast,
+        exp_degree=exp_degree(error_budget),
+    )
+    # Equal functions may be different objects, and the one that was given must be used.
+    return (_summing if signature.boundable else _summing.__wrapped__)(signature, statistics)
 
 
 @lru_cache(256)

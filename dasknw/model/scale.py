@@ -44,22 +44,22 @@ class Scale(NamedTuple):
 def scale_for(spread: Spread, samples: list[np.ndarray]) -> Scale:
     """Choose from the targets' statistics by group, and from a sample of each target."""
     # The point of the range nearest to 0 removes an offset, and makes no value larger than it was.
-    centres = np.where(spread.weight > 0, np.clip(0, spread.low, spread.high), 0)
-    largest = np.maximum(
-        abs(spread.low), abs(spread.high), where=spread.weight > 0, out=0 * centres
-    )
+    low, high = np.where(spread.weight > 0, [spread.low, spread.high], 0)
+    centres, largest = np.minimum(np.maximum(low, 0), high), np.maximum(-low, high)
     units, floors = np.ones(len(samples)), np.zeros(len(samples))
-    for target, (sample, deviation) in enumerate(zip(samples, spread.deviation, strict=True)):
-        values, centre = np.sort(sample[np.isfinite(sample)]), centres[target]
-        typical = float(deviation.max())
+    typicals, mosts = np.maximum.reduce([spread.deviation, largest], axis=2).tolist()
+    for target, (sample, typical, most) in enumerate(zip(samples, typicals, mosts, strict=True)):
+        values, centre = sample[np.isfinite(sample)], centres[target]
+        values.sort()
         floor = _detail(values)
-        if (spanning := (centre != 0) & (largest[target] / _ORDERS > abs(centre))).any():
-            floor = min(floor, abs(centre[spanning]).min() / 100)
+        if np.count_nonzero(centre):
+            spanning = (centre != 0) & (largest[target] / _ORDERS > abs(centre))
+            floor = min(floor, abs(centre).min(initial=np.inf, where=spanning) / 100)
         if floor < typical / _WILD:
             typical = floors[target] = max(floor, 1e-300)
             if len(centre) == 1 and len(values) >= 10:
                 centre[:] = _offset(values, centre[0])
-        if not 1e-60 < (most := largest[target].max()) < 1e60 and typical:
+        if not 1e-60 < most < 1e60 and typical:
             exponent = max(np.log2(typical), np.log2(most) - _LARGEST_EXPONENT + 16)
             units[target] = 2.0 ** (32 * np.clip(np.round(exponent / 32), -31, 31))
     return Scale(centres, units, floors)
@@ -71,12 +71,14 @@ def _detail(values: np.ndarray) -> float:
     Among n values of deviation s, the k-th least gap is about 4 s k / n². Ties and differences
     of mere rounding do not count.
     """
-    gaps = values[1:] / 2 - values[:-1] / 2  # halved, or they could overflow
+    halves = values * 0.5  # or the gaps could overflow
+    gaps = halves[1:] - halves[:-1]
     gaps = gaps[gaps > 1e-15 * abs(values[1:])]
     if not len(gaps):
         return np.inf
     rank = min(1 + len(gaps) // 8, 8)
-    return float(np.partition(gaps, rank - 1)[rank - 1]) * ((len(gaps) + 1) ** 2 / rank / 4)
+    gaps.partition(rank - 1)
+    return float(gaps[rank - 1]) * ((len(gaps) + 1) ** 2 / rank / 4)
 
 
 def _offset(values: np.ndarray, centre: float) -> float:

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -17,15 +18,17 @@ SAMPLE_ROWS = 2048  # evenly spaced rows, from which the planner estimates costs
 _GOLDEN = (5**0.5 - 1) / 2
 
 
-class Spread(NamedTuple):
-    """Weighted statistics of the targets. Each array is (targets, groups)."""
-
+class _Spread(NamedTuple):
     rows: np.ndarray
     weight: np.ndarray
     mean: np.ndarray
     scatter: np.ndarray  # the weighted sum of squares about the mean
     low: np.ndarray
     high: np.ndarray
+
+
+class Spread(_Spread):
+    """Weighted statistics of the targets. Each array is (targets, groups)."""
 
     @classmethod
     def of_rows(cls, y: np.ndarray, weight: np.ndarray | None) -> "Spread":
@@ -52,7 +55,7 @@ class Spread(NamedTuple):
         low, high = extreme(np.minimum, self.low, np.inf), extreme(np.maximum, self.high, -np.inf)
         return Spread(total(self.rows), weight, mean, scatter, low, high)
 
-    @property
+    @cached_property
     def deviation(self) -> np.ndarray:
         """Where its square leaves float64's range, this is only a rough lower bound."""
         with np.errstate(all="ignore"):
@@ -225,9 +228,9 @@ def _step(values: np.ndarray) -> int:
 
 def _is_binary(values: np.ndarray) -> bool:
     """The first few values settle it for nearly every other target."""
-    return not any(
-        (np.isfinite(some) & (some != 0) & (some != 1)).any() for some in (values[:64], values)
-    )
+    if any(math.isfinite(value) and value not in (0, 1) for value in values[:64].tolist()):
+        return False
+    return not (np.isfinite(values) & (values != 0) & (values != 1)).any()
 
 
 @np.errstate(over="ignore", invalid="ignore")

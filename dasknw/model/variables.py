@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from typing import get_args
 
 import numpy as np
@@ -59,7 +61,7 @@ class Variables:
             if sort_of(self.types[name]) == "text"
             and not (pa.types.is_dictionary(fields[name].type) or self.types[name] == pa.uuid())
         } - {*options.categorical, *options.ordinal, *self.by}
-        widths = self._declared_bandwidths(options)
+        self._given = options.bandwidth, (widths := self._parsed(options.bandwidth))
         if ignoring is None:
             ignoring = {
                 f.name for f in self.declared if f.ignored_at(widths[f.name], bool(options.degree))
@@ -102,7 +104,7 @@ class Variables:
         self._check_method(options)
         self._in_use(widths)  # bad ones are refused before any work
 
-    @property
+    @cached_property
     def lines(self) -> list[Feature]:
         """Those of `clock` and `recency` that are not continuous features too."""
         lines = dict.fromkeys(filter(None, (self.clock, self.recency)))
@@ -126,7 +128,8 @@ class Variables:
 
     def check_queries(self, schema: pa.Schema) -> None:
         for name in self.required:
-            type_ = _type(schema, name, "queries")
+            if (type_ := _type(schema, name, "queries")) == self.types[name]:
+                continue
             ours, theirs = sort_of(self.types[name]), sort_of(type_)
             # Folder names such as store=7 read as integers, unless one of them is store=7b.
             if theirs not in (ours, "nulls") and not (
@@ -202,7 +205,10 @@ class Variables:
         return {self.recency.name: _spelt(self.recency, value)}
 
     def _declared_bandwidths(self, options: Regression) -> dict[str, float | None]:
-        table = options.bandwidth
+        given, parsed = self._given
+        return parsed if options.bandwidth == given else self._parsed(options.bandwidth)
+
+    def _parsed(self, table: Width | dict[str, Width]) -> dict[str, float | None]:
         if not isinstance(table, dict):
             table = self._covered_by(table)
         found: dict[str, float | None] = {feature.name: None for feature in self.declared}
@@ -253,14 +259,35 @@ class Variables:
         return self.spell(self._declared_bandwidths(options))
 
 
+@dataclass(frozen=True)
+class _Request:
+    key: tuple[str, bytes]
+    options: Regression = field(compare=False)
+    schema: pa.Schema = field(compare=False)
+
+
+def variables_for(options: Regression, schema: pa.Schema) -> Variables:
+    """Return `Variables(options, schema)`, which a loop of small fits then makes only once."""
+    if callable(options.kernel) or callable(options.metric):  # whose `repr` says too little
+        return Variables(options, schema)
+    return _variables(
+        _Request((repr(vars(options)), schema.serialize().to_pybytes()), options, schema)
+    )
+
+
+@lru_cache(16)
+def _variables(request: _Request) -> Variables:
+    return Variables(request.options, request.schema)
+
+
 def _spelt(feature: Feature, length: float) -> Width:
     return (
         units.spell(length, feature.units) if feature.units and length < math.inf else float(length)
     )
 
 
-def _claimed(field: pa.Field, options: Regression) -> Feature:
-    return next(found for kind in FEATURES if (found := kind.claim(field, options)))
+def _claimed(column: pa.Field, options: Regression) -> Feature:
+    return next(found for kind in FEATURES if (found := kind.claim(column, options)))
 
 
 def _type(schema: pa.Schema, name: str, table: str) -> pa.DataType:

@@ -10,6 +10,7 @@ from dasknw.routes.base import Route, SummaryRoute, Workload
 from dasknw.routes.pairwise.costs import pair
 
 _OBVIOUS_PAIRS = 1e7  # so few that estimating would cost more than a wrong choice
+_TINY = 2.5e5  # nanoseconds for every pair, of which preparing any other route would take most
 _ASKED = "it was asked for"
 
 
@@ -25,11 +26,14 @@ def serving_routes(fit: Fit) -> dict[str, type[Route]]:
 
 
 def choose_route(work: Workload, earlier: Sequence[Route]) -> Route:
-    fit, forced, serving = work.fit, work.fit.options.route, serving_routes(work.fit)
+    fit, forced, pairs = work.fit, work.fit.options.route, work.rows * work.queries
+    if forced == "auto" and not work.cached and (cost := pairs * pair(fit)) < _TINY:
+        return ROUTES["direct"](fit, cost, "the job is small")
+    serving = serving_routes(fit)
     if forced != "auto":
         return replace(serving[forced].priced(work, earlier), reason=_ASKED)
     cacheable = work.cached and any(issubclass(route, SummaryRoute) for route in serving.values())
-    if (pairs := work.rows * work.queries) < _OBVIOUS_PAIRS and not cacheable:
+    if pairs < _OBVIOUS_PAIRS and not cacheable:
         suited = (route for route in serving.values() if route.suits_small(work))
         return next(suited, serving["direct"])(fit, pairs * pair(fit), "the job is small")
 

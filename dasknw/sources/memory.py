@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 import pyarrow as pa
@@ -64,9 +64,14 @@ def noted(array: pa.Array, key: str, value: str) -> pa.Array:
     return pa.opaque(array.type, value, key).wrap_array(array)
 
 
+@lru_cache(1024)
+def _plain_field(name: str, dtype: np.dtype) -> pa.Field:
+    return pa.field(name, pa.from_numpy_dtype(dtype))
+
+
 def _field(name: str, column: Column) -> pa.Field:
     if isinstance(column, np.ndarray):
-        return pa.field(name, pa.from_numpy_dtype(column.dtype))
+        return _plain_field(name, column.dtype)
     type_ = column.type
     if isinstance(type_, pa.OpaqueType) and type_.vendor_name in _NOTES:
         return pa.field(name, type_.storage_type, metadata={type_.vendor_name: type_.type_name})

@@ -82,7 +82,11 @@ class Holdout:
         self._hold(take(everything | lagged, held), sample.counts[held])
         ready = self._loaded(everything) if self.in_memory else self._streamed()
         few = take(everything, np.arange(min(len(sample), _PLANNER_ROWS)))
-        model = replace(ready.model, training=replace(ready.model.training, sample=few))
+        # Going forward, folds stand for times. Rows outside the sample may have any.
+        ranges = ready.model.training.ranges | {FOLD: (-np.inf, np.inf)}
+        model = replace(
+            ready.model, training=replace(ready.model.training, sample=few, ranges=ranges)
+        )
         self.run = Run(model, ready.source, ready.executor)
 
     def _affordable(self, work: float) -> int:

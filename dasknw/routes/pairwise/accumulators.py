@@ -1,7 +1,6 @@
 """Accumulators that bring batches of training rows to a block of queries, pair by pair."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -57,7 +56,7 @@ class _Summing(InLanes):
         if len(rows) and len(self.bundles):
             merges = len(self.bundles) > 16 and not self.fit.layout.recentred
             route = self._add(merge_identical(rows, self.fit.layout.keys) if merges else rows)
-            self.state = replace(self.state, routes=self.state.routes | {route})
+            self.state = Sums(self.state.values, self.state.powers, self.state.routes | {route})
 
     def _add(self, rows: np.ndarray) -> str:
         """Add rows to the sums, and return the name of the route that did so."""

@@ -14,7 +14,7 @@ from dasknw.engine.plan import make_plan
 from dasknw.engine.scoring import execute
 from dasknw.model.sums import MASS, SHIFT, bound_column, sum_column
 from dasknw.model.terms import Channel
-from dasknw.routes.distinct import within
+from dasknw.routes.distinct import KeyTable, within
 from dasknw.routes.pairwise.accumulators import Scan
 
 START = pd.Timestamp("2026-03-01")
@@ -251,3 +251,32 @@ def test_the_search_near_marks_lists_few_cells_in_many_axes():
     found, peak = within(points, marks, np.ones(8)), tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert found[:500].all() and not found[500:].any() and peak < 1e7
+
+
+def test_keys_keep_their_numbers_in_a_box_and_outside_it():
+    rng, keys = np.random.default_rng(0), KeyTable(np.array([0, 0.1, 0.25]))
+    for shift in (0, 0, 0.7, 0):
+        points = rng.normal(shift, 0.4, (3, 20_000))
+        points[0] = rng.choice([0, 1, 0.5], 20_000, p=[0.5, 0.49, 0.01])
+        points[1, :3] = 1e300, -50, -0.0
+        numbers = keys.number(points)
+        assert ([points[0], *np.floor(points[1:] * [[10], [4]])] == keys.keys[numbers].T).all()
+    assert keys._box and len(np.unique(keys.keys, axis=0)) == len(keys.keys)
+
+
+def test_many_queries_leave_no_row_loose_and_lonely_ones_are_recomputed():
+    train, query = table(3000, 0), table(60_000, 1)[["x", "hour"]]
+    query.loc[:9, "x"] = np.linspace(1, 1.2, 10)
+    options = {"features": ["x", "hour"], "bandwidth": {"x": 0.015, "hour": 0.4}}
+    plan, done = outcome(train, query, **options)
+    assert plan.routes[0].grid.least == 1 and 0 < done.recomputed < 600
+    found = support.score("cells", train, query, target="y", **options)
+    assert_promise_kept(found[:100], train, query[:100], target="y", **options)
+
+
+def test_loose_rows_that_are_left_out_do_not_matter():
+    """One heavy stray lies at every distance from queries that have plenty of rows."""
+    train = pd.concat([line(8000, 0, 20), pd.DataFrame({"x": [24.0], "y": [5.0], "w": [1e4]})])
+    train, query = train.fillna(1.0), pd.DataFrame({"x": np.arange(0, 25, 0.25)})
+    options = {"features": ["x"], "bandwidth": 1.0, "weight": "w"}
+    support.assert_matches_reference("cells", train, query, target="y", **options)

@@ -342,8 +342,12 @@ def values_of(features: Iterable[Feature], columns: Columns, origins: Mapping[st
 
 def wrapped(values: np.ndarray, period: float) -> np.ndarray:
     """Return the values within one period. `%` is exact for any, but ten times as slow."""
-    turns = np.floor(values / period)
-    return values % period if (abs(turns) > 2).any() else values - turns * period
+    least, most = np.floor(
+        np.array([values.min(initial=np.inf), values.max(initial=-np.inf)]) / period
+    )
+    if not -2 <= least <= most <= 2:
+        return values % period
+    return values - (least if least == most else np.floor(values / period)) * period
 
 
 def _on_circle(angle: np.ndarray, radius: np.ndarray | float) -> list[np.ndarray]:

@@ -1,5 +1,6 @@
 """Numbers the distinct keys among rows, by hashing: cells of a grid, or identical features."""
 
+import math
 from functools import cache
 from itertools import product
 from typing import Annotated
@@ -20,13 +21,15 @@ from dasknw.simd.compiler import (
 unsigned = np.uint64  # as an index, it needs no test for counting from the end
 SIZE = 0  # of a key. Short keys get code of their own, which is three times as quick.
 _SLOTS = 4  # for each key that a table has room for
+_BOXED_POINTS = 1 << 13  # fewer are hashed
 _WHOLE = 1.5 * 2**52  # adding it moves a whole number into a float's low bits
 
 
 class KeyTable:
     """A hash table that numbers keys in the order of their first appearance.
 
-    A point's key is its values, each floored to a count of `widths` where that is not 0.
+    A point's key is its values, each floored to a count of `widths` where that is not 0. Where
+    most keys fill a box of a grid, an array of that box gives their numbers sooner.
     """
 
     def __init__(self, widths: np.ndarray) -> None:
@@ -35,6 +38,8 @@ class KeyTable:
         self._keys, self._count = np.empty((1025, len(widths))), 0
         self._slots = np.zeros(1024 * _SLOTS, np.int32)  # each holds a key's number, plus one
         self._number = specialised(_number, SIZE=len(widths) if len(widths) <= 4 else 0)
+        self._box: tuple[np.ndarray, ...] = ()  # its least key, its extents, and its numbers
+        self._boxed = 0  # how many keys there were when it was made
 
     @property
     def keys(self) -> np.ndarray:
@@ -42,7 +47,19 @@ class KeyTable:
 
     def number(self, points: np.ndarray, floored: bool = False) -> np.ndarray:
         """Return the number of each point's key. `points` is (key columns, points)."""
-        points, numbers = np.ascontiguousarray(points), np.empty(points.shape[1], np.int64)
+        points = np.ascontiguousarray(points)
+        if floored or not self._bias or points.shape[1] < max(_BOXED_POINTS, self._count):
+            return self._hashed(points, floored)
+        if self._count > 1.1 * self._boxed:
+            self._box, self._boxed = _box_of(self.keys), self._count
+        if not self._box:
+            return self._hashed(points, floored)
+        numbers, missed = _look_up(points, self._inverse, *self._box)
+        numbers[missed] = self._hashed(points.take(missed, axis=1), floored)
+        return numbers
+
+    def _hashed(self, points: np.ndarray, floored: bool) -> np.ndarray:
+        numbers = np.empty(points.shape[1], np.int64)
         done = 0
         while True:
             hashing = self._inverse * (not floored), self._bias, _multipliers(len(points))
@@ -54,6 +71,44 @@ class KeyTable:
             self._keys, self._count = np.empty((room + 1, len(known))), 0
             self._slots = np.zeros(room * _SLOTS, np.int32)
             self.number(known, floored=True)
+
+
+def _box_of(keys: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Leave out a few stray keys. Return nothing if the box would still be mostly empty."""
+    strays = len(keys) // 100
+    low, high = np.floor(np.sort(keys, axis=0)[[strays, -1 - strays]])
+    extents = np.array(
+        [end - start + 1 for start, end in zip(low.tolist(), high.tolist(), strict=True)]
+    )
+    if not math.prod(extents.tolist()) <= 16 * len(keys):
+        return ()
+    places = keys - low
+    inside = np.flatnonzero(((keys >= low) & (keys <= high) & (keys == np.floor(keys))).all(axis=1))
+    numbers = np.full(extents.astype(int), -1)
+    numbers[tuple(places[inside].T.astype(int))] = inside
+    return low, extents, np.append(numbers, -1)
+
+
+@compiled
+def _look_up(
+    points: MatrixIn, inverse: FloatsIn, low: FloatsIn, extents: FloatsIn, box: IndicesIn
+) -> tuple[Indices, Indices]:
+    """Return each point's number, and the positions of those that the box does not have."""
+    count, outside = points.shape[1], len(box) - 1.0
+    places, numbers, missed = np.zeros(count), np.empty(count, np.int64), np.empty(count, np.int64)
+    for column in range(len(points)):
+        scale, least, extent = inverse[column], low[column], extents[column]
+        for row in range(count):
+            x = points[column, row]
+            whole = np.floor(x * (scale or 1.0))
+            inside = (whole - least >= 0) & (whole - least < extent) & ((scale != 0) | (whole == x))
+            places[row] = places[row] * extent + (whole - least) if inside else outside
+    misses = 0
+    for row in range(count):
+        numbers[row] = number = box[unsigned(min(places[row], outside))]
+        missed[unsigned(misses)] = row
+        misses += number < 0
+    return numbers, missed[:misses]
 
 
 @cache

@@ -10,6 +10,8 @@ from dasknw.model.signature import KernelSignature, RowLayout
 from dasknw.model.sums import sum_column
 from dasknw.routes.cells.grid import Grid
 
+_CACHED_QUERIES = 1 << 15
+
 
 def label_columns(layout: RowLayout) -> list[int]:
     """A cell's key is these columns, then the chart if there is a place, and then the axes."""
@@ -41,11 +43,16 @@ def of_rows(layout: RowLayout, grid: Grid, rows: np.ndarray) -> np.ndarray:
 
 def of_queries(signature: KernelSignature, grid: Grid, chart: int, rows: np.ndarray) -> np.ndarray:
     """Return (labels + axes, queries) on one chart, from embedded queries."""
-    points = [rows[:, column] for column in label_columns(signature.layout)]
+    parts = np.array_split(rows, 1 + len(rows) // _CACHED_QUERIES)
+    return np.hstack([_of_queries(signature, grid, chart, part.T.copy()) for part in parts])
+
+
+def _of_queries(signature: KernelSignature, grid: Grid, chart: int, rows: np.ndarray) -> np.ndarray:
+    points = [rows[column] for column in label_columns(signature.layout)]
     first = len(points)
     for axis, at in enumerate(grid.directions):
         direction = signature.directions[at]
-        point = [rows[:, column] for column in direction.coordinates]
+        point = [rows[column] for column in direction.coordinates]
         if direction.kind is Place:
             point = [] if direction.column else _angles(*(_turned(*point) if chart else point))
         elif grid.turns[axis]:

@@ -2,15 +2,17 @@
 
 import math
 
+import numpy as np
+
 from dasknw.routes.base import Workload
 from dasknw.routes.cells import evaluation, streams
-from dasknw.routes.cells.grid import Grid
+from dasknw.routes.cells.grid import LEAST_ROWS, Grid
 from dasknw.routes.cells.moments import tile_rows
-from dasknw.routes.cells.summary import LEAST_ROWS
 from dasknw.routes.pairwise import costs as pairwise
 from dasknw.simd.lanes import LANES, WIDTH
 
 _MULTIPLY_ADD = 0.22 / WIDTH  # in a well-blocked product
+_LONELY = 3.0  # bandwidths
 _BALL_RADIUS = (0.5, 0.564, 0.62, 0.671)  # of the ball that is as large as a unit cell
 
 
@@ -25,7 +27,7 @@ class SummaryCosts:
             sides[at + 1] = 0.9 * sides[at]
         in_group, side = rows * density.group_share, math.prod(sides) ** (1 / axes)
         filled = 1 + in_group / density.labels * density.share(side * _BALL_RADIUS[axes - 1])
-        dense = filled >= LEAST_ROWS
+        dense = filled >= grid.least
         self.count, loose = rows * float((dense / filled).mean()), rows * float(1 - dense.mean())
         self.compresses = loose < rows / 2
         self._targets = work.queries * float((1 / (1 + filled * work.queries / rows)).mean())
@@ -37,6 +39,12 @@ class SummaryCosts:
         near = in_group * float((~dense * density.share(reach)).mean())
         self._loose = work.queries * (near * 1.5 * pairwise.pair(fit) + 400 * (1 - dense.mean()))
         self._loose += loose * 250
+        if grid.least < LEAST_ROWS:  # queries that are far from every row are then recomputed
+            lonely = np.exp(-in_group / density.labels * density.share(_LONELY))
+            near = in_group * float((lonely * density.share(reach)).mean())
+            self._loose += 20 * rows + work.queries * (
+                near * 3 * pairwise.pair(fit) + 800 * lonely.mean()
+            )
         rank, self._tables = 1, 1e6
         if grid.limit:  # each product in a place's series gains about this factor
             gain = min(3 * math.tan(math.radians(grid.limit)) / problem.axes[at].radius, 0.25)

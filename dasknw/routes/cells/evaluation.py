@@ -49,34 +49,54 @@ def sums_from(fit: Fit, summary: Summary, queries: Queries, slab: int, slabs: in
     targets = _targets(fit, grid, 0, rows, queries.live)
     first, end = (len(targets.keys) * edge // slabs for edge in (slab, slab + 1))
     targets = targets._replace(keys=targets.keys[first:end], spans=targets.spans[first:end])
-    (starts, stops), horizon = targets.spans.T, _horizon(fit)
+    (starts, stops), problem = targets.spans.T, problem_of(fit, grid)
     live = targets.order[starts[0] : stops[-1]] if end > first else targets.order[:0]
     if len(summary.keys) and len(queries.live):
         values, bounded = sums.values, list(map(layout.channels.index, layout.bounded))
         weights = np.ascontiguousarray(summary.moments[:, :: grid.size][:, bounded])
         bounds = values[:, MASS + len(signature.terms) :]
         if grid.charts > 1:
-            turned = _targets(fit, grid, 1, rows, np.sort(live))
-            _add_chart(fit, summary, weights, 1, turned, values)
+            edge = grid.limit / grid.widths[-2] - operators.band_reach(problem)
+            polar = (abs(targets.keys[:, -2] + 0.5) > edge - 1).repeat(stops - starts)
+            turned = _targets(fit, grid, 1, rows, np.sort(live[polar]))
+            _add_chart(fit, summary, weights, 1, turned, values, slab)
             if signature.order:
                 part = values[reached := np.flatnonzero(values[:, MASS])]
                 charts.turn_back(signature, grid.directions[-2], rows[reached], part)
                 values[reached] = part
                 bounds *= 2 ** (signature.order / 2)
-        _add_chart(fit, summary, weights, 0, targets, values)
-        if not slab:  # all rows past the horizon, loose ones too, are bounded together
-            totals = weights.sum(axis=0) + loose[:, layout.keys :].sum(axis=0)[bounded]
-            powers = np.array([channel.weights for channel in layout.bounded])
-            bounds += totals * np.exp(-(horizon**2) / 2 * powers) * horizon**signature.order
-            bounds += _FAINTEST
+        _add_chart(fit, summary, weights, 0, targets, values, slab)
+        loose_weights = summary.loose[summary.layout.keys :].sum(axis=1)[bounded]
+        if not slab:  # all cells past the horizon are bounded together
+            bounds += _tail(fit, weights.sum(axis=0), problem.horizon) + _FAINTEST
+        if len(loose):
+            # Only queries near a loose row, or with little mass, need the pairwise sum below.
+            # The first query of a cell stands for the rest.
+            radius, firsts = _loose_radius(fit, grid, len(loose)), targets.order[starts]
+            diagonal = math.hypot(*map(problem.width, range(len(grid.widths))))
+            near = within(rows[firsts], loose, (radius + diagonal) * fit.widths)
+            near |= values[firsts, MASS] < loose_weights[0] / len(loose)
+            near = near.repeat(stops - starts)
+            bounds[live[~near]] += _tail(fit, loose_weights, radius)
+            live = live[near]
         sums = _aged(fit, summary, rows, sums)
-        # Only queries near a loose row need the pairwise sum below. The first query of a cell
-        # stands for the rest, as the cell's diagonal is under 8 bandwidths.
-        near = within(rows[targets.order[starts]], loose, (horizon + 8) * fit.widths)
-        live = live[near.repeat(stops - starts)]
+    if not len(loose):
+        return sums
     pairs = exact_accumulator(fit, replace(queries, live=live), sums)
     pairs.add(loose)
     return pairs.state
+
+
+def _tail(fit: Fit, weights: np.ndarray, radius: float) -> np.ndarray:
+    """Bound the sums of rows so far away, from their total in each bounded channel."""
+    powers = np.array([channel.weights for channel in fit.layout.bounded])
+    return weights * np.exp(-(radius**2) / 2 * powers) * radius**fit.signature.order
+
+
+def _loose_radius(fit: Fit, grid: Grid, count: int) -> float:
+    """Return the bandwidths past which so many rows weigh the grid's error of one row."""
+    squared = 2 * math.log(count * _HORIZON**fit.signature.order / grid.error)
+    return _horizon(fit) if fit.layout.wild else math.sqrt(max(squared, 25))
 
 
 def _embedded(fit: Fit, summary: Summary) -> np.ndarray:
@@ -133,6 +153,7 @@ def _add_chart(
     chart: int,
     targets: Targets,
     values: np.ndarray,
+    slab: int,
 ) -> None:
     """Translate the cells of one chart, to one zone of latitude at a time."""
     grid, keys, axes = summary.grid, summary.keys, len(summary.grid.widths)
@@ -145,7 +166,8 @@ def _add_chart(
         zones = bands // each
     ranks = _ranks(keys)
     order, unknown = ranks[0].argsort(), ~(abs(targets.keys[:, -axes:]).max(axis=1) < FARTHEST_CELL)
-    for number in np.unique(zones).tolist():
+    # Slabs take the zones in different orders, so that two seldom plan the same one at once.
+    for number in np.random.default_rng(slab).permutation(np.unique(zones)).tolist():
         own, near, ends = np.flatnonzero((zones == number) & ~unknown), order, (0, 0)
         if grid.limit:
             pole = math.floor(90 / grid.widths[-2])

@@ -16,6 +16,7 @@ from dasknw.model.fit import Fit
 from dasknw.model.signature import KernelSignature
 
 FARTHEST_CELL = 2.0**36  # past it, rounding could put a point well outside its cell
+LEAST_ROWS = 16  # a cell with fewer keeps them as rows, so that scattered tails cost little
 QUAD = 4  # orders, and the lengths of lines of coefficients, are multiples of it
 # Bands of latitude up to 45°, for windows under 2,900 km. In a taller band near a pole, meridians
 # converge so much that the error bounds would certify no query.
@@ -76,6 +77,7 @@ class Grid:
     regions: int = 1  # a summary too large for one worker is split into stripes along one axis
     region_axis: int = 0
     stripe: int = 1  # cells
+    least: int = LEAST_ROWS  # or 1, where so many queries would make loose rows dearer than cells
 
     @property
     def size(self) -> int:

@@ -7,12 +7,13 @@ their way to a target they are dense: (order,) * axes.
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, groupby
+from functools import reduce
+from itertools import accumulate, groupby, product
 
 import numpy as np
 from numpy.polynomial.chebyshev import cheb2poly
 
-from dasknw.routes.cells.grid import lines
+from dasknw.routes.cells.grid import QUAD, lines
 from dasknw.simd.lanes import (
     LANES,
     REGISTERS,
@@ -28,6 +29,9 @@ from dasknw.simd.lanes import (
 
 TILE = 128  # rows at most
 _TOTALS = REGISTERS - 4  # registers that may hold running totals
+_AHEAD = 512  # floats that are fetched early
+_STRIP = REGISTERS // 8 * WIDTH  # the most of a line that one block takes
+_STRIDE = TILE + LANES  # between arrays of rows. A power of two would crowd a few sets of the cache
 
 
 def tile_rows(size: int) -> int:
@@ -37,98 +41,118 @@ def tile_rows(size: int) -> int:
 
 def _blocks(lengths: Sequence[int]) -> Iterator[list[tuple[int, range]]]:
     """Cut lines of these lengths, longest first, into blocks whose totals fill the registers."""
-    for start in range(0, lengths[0], 2 * WIDTH):
-        parts = [range(start, min(length, start + 2 * WIDTH), WIDTH) for length in lengths]
+    for start in range(0, lengths[0], _STRIP):
+        parts = [range(start, min(length, start + _STRIP), WIDTH) for length in lengths]
         total = sum(map(len, parts))
-        count = -(-total // (_TOTALS - 1))
+        count = -(-total // (_TOTALS + 1 - len(parts[0])))
         ends = accumulate(map(len, parts))
         blocks = groupby(enumerate(parts), lambda _: (next(ends) - 1) * count // total)  # noqa: B023
         yield from ([(line, part) for line, part in block if part] for _, block in blocks)
 
 
-def _add_product(
-    block: list[tuple[Memory, Memory, range]], stride: int, right: Memory, order: int, depth: Index
-) -> None:
-    """For each (out, left, js): out[j] += Σ over k < depth of left[k * stride] right[k, j]."""
-    totals = []
-    for out, left, part in block:
-        for start in part:
-            (out + start).prefetch()
-            totals.append((out, left, start, Variable(constant(0, min(WIDTH, part.stop - start)))))
+def _product(
+    block: list[tuple[Memory, range]], stride: int, right: Memory, length: int, depth: Index
+) -> list[tuple[int, int, Lanes]]:
+    """For each (left, js), list its position, j and Σ left[k * stride] right[k, j], k < depth."""
+    totals = [
+        (at, left, start, Variable(constant(0, min(WIDTH, part.stop - start))))
+        for at, (left, part) in enumerate(block)
+        for start in part
+    ]
     with loop(0, depth) as k:
-        offset, row = k * stride, right + k * order
+        offset, row = k * stride, right + k * length
         for _, left, start, total in totals:
             width = (before := total.lanes).width
             total.lanes = left.each(offset, width).fma(row.load(start, width), before)
-    for out, _, start, total in totals:
-        out.store(start, out.load(start, total.lanes.width) + total.lanes)
+    return [(at, start, total.lanes) for at, _, start, total in totals]
 
 
-def _store_chebyshev(x: Lanes, factor: Lanes, order: int, out: Memory, stride: int) -> None:
-    """Store factor * T_k(x) at every `stride`, by the three-term recurrence."""
-    before, value, twice = factor * x, factor, x + x
+def _add(out: Memory, lanes: Lanes) -> None:
+    out.store(0, out.load(0, lanes.width) + lanes)
+
+
+def _add_product(
+    block: list[tuple[Memory, Memory, range]], stride: int, right: Memory, order: int, depth: Index
+) -> None:
+    """Add the `_product` for each (out, left, js) to out[j]."""
+    for out, _, part in block:
+        for start in part:
+            (out + start).prefetch()
+    for at, start, total in _product([each[1:] for each in block], stride, right, order, depth):
+        _add(block[at][0] + start, total)
+
+
+def _store_chebyshev(x: Lanes, order: int, out: Memory, stride: int) -> None:
+    """Store T_k(x) at every `stride`, by the three-term recurrence."""
+    before, value, twice = x, x.like(1), x + x
     for k in range(order):
         out.store(k * stride, value)
         before, value = value, twice.fma(value, -before)
 
 
-def _store_across(x: Memory, order: int, out: Memory) -> None:
-    """Store T_k of one number with k across the lanes, by Horner's rule in x².
-
-    High degrees round badly so, but their coefficients in a Gaussian are far smaller still.
-    """
-    for start in range(0, order, WIDTH):
-        degrees = np.arange(start, min(start + WIDTH, order))
-        table = np.zeros((degrees[-1] // 2 + 1, len(degrees)))
-        for column, k in zip(table.T, degrees.tolist(), strict=True):
+def _store_across(x: Lanes, factors: Lanes, order: int, out: Memory) -> None:
+    """Store `factors` times T_k of one number, four degrees at a time and each four twice."""
+    degrees, square, quads = np.arange(2 * QUAD) % QUAD, x * x, []
+    scale = factors * (vector(degrees % 2) > 0).select(x, 1)
+    for first in (0, QUAD):  # by Horner's rule in x²
+        table = np.zeros(((first + QUAD) // 2, len(degrees)))
+        for column, k in zip(table.T, (first + degrees).tolist(), strict=True):
             column[: k // 2 + 1] = cheb2poly(np.eye(k + 1)[k])[k % 2 :: 2]
-        value, total = x.each(0, len(degrees)), vector(table[-1])
-        for coefficients in table[-2::-1]:
-            total = total.fma(value * value, vector(coefficients))
-        out.store(start, total * (vector(degrees % 2) > 0).select(value, 1))
+        quads.append(scale * reduce(lambda a, b: a.fma(square, b), map(vector, table[::-1])))
+    twice = square.fma(16, -16).fma(square, 2)  # T_{k+4} = 2 T_4 T_k - T_{k-4}
+    while len(quads) < order // QUAD:
+        quads.append(twice.fma(quads[-1], -quads[-2]))
+    for at, quad in enumerate(quads):
+        out.store(at * 2 * QUAD, quad)
 
 
 def add_moments(
     axes: int, order: int, channels: int, tile: Memory, count: Index, moments: Memory
 ) -> None:
-    """moments[c, i, j, k] += channel c * T_k(x) T_i(y) T_j(z), over (count, axes + channels)."""
+    """moments[c, i, j, k] += channel c * T_k(x) T_i(y) T_j(z), over (count, axes + channels).
+
+    Channels go in pairs, which share the products T_i T_j and whose lines fill whole vectors.
+    """
     degrees, lengths = zip(*lines(order, axes).items(), strict=True)
     starts, width = [*accumulate(lengths, initial=0)], axes + channels
-    right, columns = Memory.scratch(TILE * order), Memory.scratch(TILE * axes)
-    with loop(0, count) as row:
-        _store_across(tile + row * width, order, right + row * order)
-        for axis in range(1, axes):
-            columns.store(row + axis * TILE, tile.load(row * width + axis, 1))
-    if axes == 1:
-        for block in _blocks([order] * channels):
-            each = [(moments + c * order, tile + 1 + c, part) for c, part in block]
-            _add_product(each, width, right, order, count)
-        return
+    sizes = 2 * order, _TOTALS, *[order] * (axes - 1)
+    right, products, *tables = (Memory.scratch(size * _STRIDE, zeroed=False) for size in sizes)
     # The other axes have rows across the lanes. Lanes past `count` are never read again.
-    tables = [Memory.scratch(order * TILE) for _ in range(1, axes)]
-    products = Memory.scratch(_TOTALS * TILE)
-    with loop(0, count, WIDTH) as row:
-        for axis, table in enumerate(tables[1:], 2):
-            x = columns.load(row + axis * TILE, WIDTH)
-            _store_chebyshev(x, x.like(1), order, table + row, TILE)
-    with loop(0, channels) as channel:
+    for axis, table in enumerate(tables, 1):
         with loop(0, count) as row:
-            columns.store(row, tile.load(row * width + axes + channel, 1))
+            table.store(row, tile.load(row * width + axis, 1))
         with loop(0, count, WIDTH) as row:
-            x, factor = columns.load(row + TILE, WIDTH), columns.load(row, WIDTH)
-            _store_chebyshev(x, factor, order, tables[0] + row, TILE)
-        for block in _blocks(lengths):
-            lefts = [tables[0] + degrees[line][0] * TILE for line, _ in block]
-            if axes > 2:
-                lefts = [products + at * TILE for at in range(len(block))]
+            _store_chebyshev(table.load(row, WIDTH), order, table + row, _STRIDE)
+    partnered = Memory.scratch(2, zeroed=False)
+    partnered.store(0, vector([0, 1]))
+    with loop(0, channels, 2) as first:
+        pair = first, (first + 1).min(channels - 1)  # an odd one out has a partner of zeros
+        with loop(0, count) as row:
+            values = tile + row * width
+            one, other = (values.each(channel + axes) for channel in pair)
+            other = other * partnered.each(pair[1] - first) if channels % 2 else other
+            factors = (vector(range(2 * QUAD)) < QUAD).select(one, other)
+            _store_across(values.each(0), factors, order, right + row * (2 * order))
+        outs = [moments + channel * starts[-1] for channel in pair]
+        for block in _blocks([2 * length for length in lengths]):
+            lefts = [products + at * _STRIDE for at in range(len(block))]
+            if axes == 2:
+                lefts = [tables[0] + degrees[line][0] * _STRIDE for line, _ in block]
+            else:
                 with loop(0, count, WIDTH) as row:
                     for left, (line, _) in zip(lefts, block, strict=True):
                         pairs = zip(tables, degrees[line], strict=True)
-                        first, *rest = (t.load(row + k * TILE, WIDTH) for t, k in pairs)
-                        left.store(row, math.prod(rest, start=first))
-            outs = (moments + (channel * starts[-1] + starts[line]) for line, _ in block)
-            each = [*zip(outs, lefts, (part for _, part in block), strict=True)]
-            _add_product(each, 1, right, order, count)
+                        each = (table.load(row + k * _STRIDE, WIDTH) for table, k in pairs)
+                        left.store(row, math.prod(each, start=constant(1, WIDTH)))
+            for line, part in block:
+                for out, start in product(outs, range(part.start // 2, part.stop // 2, LANES)):
+                    (out + (starts[line] + start)).prefetch()
+            parts = [*zip(lefts, (part for _, part in block), strict=True)]
+            for at, start, total in _product(parts, 1, right, 2 * order, count):
+                for lane in range(0, total.width, QUAD):
+                    quad, channel = divmod((start + lane) // QUAD, 2)
+                    out = outs[channel] + (starts[block[at][0]] + quad * QUAD)
+                    _add(out, total.shuffled([*range(lane, lane + QUAD)]))
 
 
 def translate_packed(
@@ -140,6 +164,9 @@ def translate_packed(
         places = [int(np.polyval([*degrees, 0], order)) for degrees, _ in alike]
         for block in _blocks([order] * len(places)):
             each = [(out + places[at], source + start + at * length, js) for at, js in block]
+            first, end = (start + at * length + _AHEAD for at in (block[0][0], block[-1][0] + 1))
+            for soon in range(first, end, LANES) if axes > 2 else ():  # such summaries are large
+                (source + soon).prefetch()
             _add_product(each, 1, matrix, order, depth.min(length))
         start += length * len(places)
 
@@ -164,9 +191,9 @@ def evaluate(
     axes: int, order: int, polynomials: Memory, count: Index, points: Memory, out: Memory
 ) -> None:
     """Evaluate a cell's `count` polynomials at a bundle of points, (axes, LANES), into `out`."""
-    tables = [Memory.scratch(order * LANES) for _ in range(axes)]
+    tables = [Memory.scratch(order * LANES, zeroed=False) for _ in range(axes)]
     for axis, table in enumerate(tables):
-        _store_chebyshev(points[axis], constant(1), order, table, LANES)
+        _store_chebyshev(points[axis], order, table, LANES)
     with loop(0, count) as term:
         total = Variable(constant(0))
         with loop(0, order ** (axes - 1)) as line:

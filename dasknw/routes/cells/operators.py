@@ -154,6 +154,13 @@ def _sampled(problem: Problem, axis: int, band: int, rank: int, offsets: range) 
 def matrices(problem: Problem, axis: int, band: int, rank: int, offsets: range) -> np.ndarray:
     """Return the coefficients of T_i(source) T_j(target): (kinds * rank, offsets, i * j)."""
     order = problem.grid.order
+    if band < 0:  # the south mirrors the north
+        found = matrices(problem, axis, -1 - band, rank, offsets)
+        if axis != problem.latitude:
+            return found
+        north = np.repeat([degrees[0] for _, degrees in problem.kinds_along(axis)], rank)
+        odd = (north[:, None, None] + np.indices([order, order]).sum(axis=0).ravel()) % 2
+        return found[:, ::-1] * (1 - 2 * odd)
     to_series = _to_series(order + _SPARE)[:order]
     found = to_series @ _sampled(problem, axis, band, rank, offsets) @ to_series.T
     return found.reshape(-1, len(offsets), order * order)
@@ -198,14 +205,15 @@ def _series_errors(problem: Problem, band: int, rank: int, offsets: list[range])
     return found
 
 
-def _rank(problem: Problem, band: int, offsets: list[range]) -> int:
+def _rank(problem: Problem, bands: tuple[int, int], offsets: list[range]) -> int:
     """Find where the series of the plain kernel is good enough. Monomials need a little more."""
     plain, rank = problem._replace(kinds=((1, (0,) * len(problem.axes)),)), 2
     allowed = max(problem.grid.error / 4, 1e-14)
-    while (
-        rank < _MOST_RANK and (error := _series_errors(plain, band, rank, offsets).max()) > allowed
-    ):
-        rank += 1 + (error > 1e3 * allowed) + (error > 1e6 * allowed and rank > 2)
+    for band in dict.fromkeys(bands):
+        while rank < _MOST_RANK:
+            if not (error := _series_errors(plain, band, rank, offsets).max()) > allowed:
+                break
+            rank += 1 + (error > 1e3 * allowed) + (error > 1e6 * allowed and rank > 2)
     return min(rank, _MOST_RANK) + max(sum(degrees[-2:]) for _, degrees in problem.kinds) // 2
 
 
@@ -214,11 +222,17 @@ def _rank(problem: Problem, band: int, offsets: list[range]) -> int:
 def zone(problem: Problem, bands: tuple[int, int]) -> Zone | None:
     """Plan the bands from the first to the last of these, which are the worst. None if none can."""
     axes, at = range(len(problem.axes)), problem.latitude
+    if bands[1] < 0:  # the south mirrors the north
+        if not (north := zone(problem, (-1 - bands[1], -1 - bands[0]))):
+            return None
+        depths, envelopes = list(north.depths), list(north.envelopes)
+        depths[at], envelopes[at] = depths[at][:, ::-1], envelopes[at][:, ::-1]
+        return north._replace(depths=depths, envelopes=envelopes)
     offsets, rank = [_offsets(problem, axis, bands) for axis in axes], 1
     if max(map(len, offsets)) > _MOST_OFFSETS:
         return None
     if at >= 0:
-        rank = max(_rank(problem, band, offsets) for band in bands)
+        rank = _rank(problem, bands, offsets)
         series = np.maximum(*(_series_errors(problem, band, rank, offsets) for band in bands))
 
     # Along each axis, the most that each degree adds: (side, kinds, rank, offsets, degrees).

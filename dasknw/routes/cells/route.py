@@ -50,6 +50,8 @@ class Cells(SummaryRoute):
         grids = [widest(fit, order, error, latitudes) for order in orders]
         if fit.options.route == cls.name:  # cells too fine to fill would be pruning in disguise
             grids = [grid for grid in grids if SummaryCosts(work, grid).compresses] or grids[-1:]
+        if work.queries > work.rows / 8 and not work.cached:
+            grids += [replace(grid, least=1) for grid in grids[-2:]]
         routes = [cls._on(work, grid, shared=False) for grid in grids]
         for other in earlier:
             if isinstance(other, Cells) and _rows_key(other.fit) == _rows_key(fit):
@@ -124,12 +126,9 @@ def _latitudes(work: Workload) -> tuple[float, float]:
 def _split(work: Workload, grid: Grid, held: float) -> Grid:
     """Split a summary that is too large for a worker."""
     fit, regions = work.fit, math.ceil(held / (work.memory / 3))
-    if (
-        work.threads > 1
-        and held > 1e7 + 12 * work.rows * (work.threads - 1) ** 2
-        and not work.cached
-    ):
-        regions = max(regions, 2)  # reading the rows again costs less than merging such summaries
+    repeated = 12 * work.rows * (work.threads - 1) ** 2 + 100 * work.queries
+    if work.threads > 1 and held > 1e7 + repeated and not work.cached:
+        regions = max(regions, 2)  # handling rows and queries again costs less than a merge
     if 1 < regions < 4 * work.threads <= 32 and not work.cached:
         regions = math.ceil(regions / work.threads) * work.threads  # so that no thread idles
     if regions <= 1 or not len(sample := fit.encoder.unembedded().rows([work.sample])):

@@ -14,7 +14,7 @@ from dasknw.model.terms import Term
 from dasknw.routes.cells import moments, operators
 from dasknw.routes.cells.grid import directions_of
 from dasknw.routes.cells.operators import Kind, Problem, Zone
-from dasknw.routes.cells.translation import AXIS, CATEGORY, ORDINAL, Translations
+from dasknw.routes.cells.translation import AXIS, CATEGORY, ORDINAL, Translations, aligned
 from dasknw.simd.routines import routine
 
 
@@ -76,7 +76,8 @@ def translations(fit: Fit, problem: Problem, zone: Zone, bands: list[int]) -> Tr
         depths.append(np.pad(zone.depths[axis], [(0, 0), (0, spare)])[[link[2] for link in own]])
         envelopes[axis, : len(offsets)] = zone.envelopes[axis][powers - 1].T
     envelopes[0] *= zone.errors[powers - 1]
-    matrices, end = np.empty((sum(map(len, tables)), 2 * max(spans) + 1, grid.order**2)), 0
+    shape = sum(map(len, tables)), 2 * max(spans) + 1, grid.order**2
+    matrices, end = aligned(math.prod(shape)).reshape(shape), 0
     for table in tables:
         spare = max(spans) - table.shape[1] // 2
         matrices[end : (end := end + len(table)), spare : spare + table.shape[1]] = table

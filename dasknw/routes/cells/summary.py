@@ -7,7 +7,7 @@ import numpy as np
 
 from dasknw.model.signature import RowLayout
 from dasknw.routes.cells import charts
-from dasknw.routes.cells.grid import FARTHEST_CELL, Grid
+from dasknw.routes.cells.grid import FARTHEST_CELL, LEAST_ROWS, Grid
 from dasknw.routes.cells.moments import TILE, add_moments, tile_rows
 from dasknw.routes.distinct import KeyTable
 from dasknw.simd.compiler import (
@@ -21,7 +21,6 @@ from dasknw.simd.compiler import (
 )
 from dasknw.simd.routines import at, caller, prefetch, routine
 
-LEAST_ROWS = 16  # a cell with fewer keeps them as rows, so that scattered tails cost little
 _SPARSE, _ELSEWHERE = -1, -2  # in place of a slot: a cell has few rows, or is in another region
 _CACHED_VALUES = 1 << 16  # more tiles than this lie outside the cache, and are fetched ahead
 _AHEAD, _BYTES, _LINE = 24, np.uint64(8), np.uint64(64)  # rows; in a float; in a cache line
@@ -84,7 +83,7 @@ class Summariser:
 
     def __init__(self, like: Summary, expected_cells: int, region: int | None = None) -> None:
         self._like, self._region, layout, grid = like, region, like.layout, like.grid
-        self._instant, self._tick = like.instant, like.tick
+        self._instant, self._tick, self._expected = like.instant, like.tick, expected_cells
         self._table = KeyTable(charts.key_widths(layout, grid))
         self._slots, self._counts = np.zeros((2, 0), np.int64)  # of each key in the table
         self._loose, self._used, channels = [like.loose[:, :0]], 0, len(layout.channels)
@@ -167,7 +166,8 @@ class Summariser:
         arrays = points[-layout.axes :], channels, numbers
         loose = enqueue(*arrays)
         np.add.at(self._counts, numbers[loose], 1)
-        full = np.unique(numbers[loose][self._counts[numbers[loose]] >= LEAST_ROWS])
+        least = grid.least if self._used < 2 * self._expected else LEAST_ROWS
+        full = np.unique(numbers[loose][self._counts[numbers[loose]] >= least])
         keys = self._table.keys[full]
         gridded = (abs(keys[:, -layout.axes :]) < FARTHEST_CELL).all(axis=1)
         if grid.limit:
@@ -197,26 +197,25 @@ def _enqueue(
 ) -> Indices:
     """Put rows in their cells' tiles, adding any tile that is full. Return the rows left loose."""
     count, unsigned, inverse = CHANNELS or len(channels), np.uint64, 1 / widths
-    loose, sparse, width = np.empty(len(numbers), np.int64), 0, unsigned(AXES + count)
-    full, flat, last = unsigned(tiles.shape[1]), tiles.reshape(-1), unsigned(len(numbers) - 1)
+    width, full, flat = unsigned(AXES + count), unsigned(tiles.shape[1]), tiles.reshape(-1)
     tiles_at, moments_at, stride = at(tiles), at(moments), unsigned(moments.strides[0])
-    for row in range(unsigned(len(numbers))):
-        soon = slots[unsigned(numbers[min(row + unsigned(_AHEAD), last)])]
-        if len(flat) > _CACHED_VALUES and soon >= 0:
-            cell = unsigned(soon)
+    # No processor could predict which rows have slots, so they are picked without a branch.
+    loose, picked = np.empty(len(numbers), np.int64), np.empty(len(numbers), np.uint64)
+    cells, sparse, dense = np.zeros(len(numbers) + _AHEAD, np.uint32), 0, 0
+    for index, number in enumerate(numbers):
+        slot = slots[unsigned(number)]
+        loose[unsigned(sparse)] = picked[unsigned(dense)] = index
+        cells[unsigned(dense)] = max(slot, 0)
+        sparse, dense = sparse + (slot == _SPARSE), dense + (slot >= 0)
+    for index in range(dense):
+        if len(flat) > _CACHED_VALUES:
+            cell = unsigned(cells[index + _AHEAD])
             used, tile = unsigned(waiting[cell]), tiles_at + _BYTES * cell * full
             prefetch(tile + _BYTES * (used + width) - _BYTES)
             if used == full:
                 for line in range(unsigned(0), _BYTES * full, _LINE):
                     prefetch(tile + line)
-                for line in range(unsigned(0), min(stride, _LINE * _LINE), _LINE):
-                    prefetch(moments_at + cell * stride + line)
-        slot = slots[unsigned(numbers[row])]
-        if slot < 0:
-            loose[unsigned(sparse)] = row
-            sparse += slot == _SPARSE
-            continue
-        cell = unsigned(slot)
+        row, cell = picked[index], unsigned(cells[index])
         used = unsigned(waiting[cell])
         if used == full:
             tile = tiles_at + _BYTES * cell * full

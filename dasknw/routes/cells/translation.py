@@ -71,6 +71,16 @@ class Targets(NamedTuple):
     widths: FloatsIn
 
 
+def aligned(count: int) -> np.ndarray:
+    """Return room for floats that starts on a cache line, so that no vector straddles two."""
+    room = np.empty(count + LANES)
+    start = (64 - np.int64(room.ctypes.data) % 64) // 8
+    return room[start : start + count]
+
+
+_aligned = inlined(aligned)
+
+
 @inlined
 def _first_from(keys: np.ndarray, members: np.ndarray, count: int, level: int, least: float) -> int:
     low, high = 0, count
@@ -130,7 +140,8 @@ def moments_to_locals(summary: Sources, steps: Translations, asked: Targets, sum
                     offsets[index] = keys[cells[index], level] - key
             length = int(levels[level, STREAMS]) * (size if kind == AXIS else packed)
             if len(layers[level + 1]) < lists:
-                layers[level + 1] = np.empty((2 * lists, length + bounded))
+                row = length + bounded + -(length + bounded) % LANES
+                layers[level + 1] = _aligned(2 * lists * row).reshape((2 * lists, row))
             before, layer, made = layers[level], layers[level + 1], 0
             code, each = (steps.translate, size) if axis else (steps.translate_packed, packed)
             for rank in range(least, most + 1):
@@ -156,7 +167,7 @@ def moments_to_locals(summary: Sources, steps: Translations, asked: Targets, sum
                             if kind == AXIS
                             else factor ** bounded_powers[i]
                         )
-                        out[length + i] += bounds[i] * share
+                        out[i - bounded] += bounds[i] * share
                     if not wanted or (kind == AXIS and not reached[axis, step]):
                         continue  # it counts only as error
                     if not filled[level + 1, made]:
@@ -197,4 +208,4 @@ def moments_to_locals(summary: Sources, steps: Translations, asked: Targets, sum
                 for term in range(terms):
                     sums[query, MASS + term] += values[term, lane]
                 for i in range(bounded):
-                    sums[query, MASS + terms + i] += layers[count][0, terms * size + i]
+                    sums[query, MASS + terms + i] += layers[count][0, i - bounded]

@@ -9,7 +9,15 @@ from dasknw.cache.store import Cache
 from dasknw.engine.footer_pruning import within_reach
 from dasknw.engine.reuse import Reuse
 from dasknw.engine.run import Run
-from dasknw.engine.tasks import CHUNK_ROWS, Partial, States, assign, chunks_for, reading_tasks
+from dasknw.engine.tasks import (
+    CHUNK_ROWS,
+    READ_ROWS,
+    Partial,
+    States,
+    assign,
+    chunks_for,
+    reading_tasks,
+)
 from dasknw.errors import InputError
 from dasknw.executors.base import Executor
 from dasknw.model.encoding import encoding_for
@@ -43,11 +51,15 @@ def survey(
         )
     reuse = Reuse(cache, options, chunks) if cache else None
 
+    # Each column of each batch takes some Python, so wide tables need long batches too.
+    width = max(2, len(options.train_columns))
+    batch = max(CHUNK_ROWS // width, min(2 * READ_ROWS, executor.memory // (128 * width)), 1024)
+
     def look(some: Sequence[Chunk]) -> Partial:
         assignments = assign(source, [(chunk,) for chunk in some], tasks)
         refs = (
             (reuse.keyed(each, "survey") if reuse else each).submit(
-                executor, "Surveying", None, _describe, variables, options.train_columns
+                executor, "Surveying", None, _describe, variables, options.train_columns, batch
             )
             for each in assignments
         )
@@ -85,8 +97,9 @@ def _speaks_for_all(near: TrainingStatistics | None, options: Regression) -> boo
     return near is not None and not near.skipped and not (options.degree and any(near.binary))
 
 
-def _describe(chunks: Sequence[Chunk], variables: Variables, columns: Sequence[str]) -> States:
-    rows = max(CHUNK_ROWS // max(2, len(columns)), 1024)
+def _describe(
+    chunks: Sequence[Chunk], variables: Variables, columns: Sequence[str], rows: int
+) -> States:
     parts = (
         describe_rows(variables, batch, chunk.origin)
         for chunk in chunks

@@ -1,9 +1,12 @@
 """Copies the training columns, so that a fitted model does not change with the user's arrays."""
 
+from collections.abc import Iterator
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.lib.stride_tricks import as_strided
 
 from dasknw.executors.threads import Threads
 from dasknw.model.columns import Column
@@ -36,19 +39,37 @@ def _copies(plain: dict[str, np.ndarray], others: dict[str, Any]) -> dict[str, C
     if sum(map(len, (plain | others).values())) < _SHARED_VALUES:
         arrow = {name: _copy_arrow(column) for name, column in others.items()}
         return arrow | {name: column.copy() for name, column in plain.items()}
-    copies = {name: np.empty(len(column), column.dtype) for name, column in plain.items()}
-    step = max(_BLOCK_VALUES // (len(plain) or 1), 1024)
+    matrices = dict(_matrices(plain))
+    outs = [np.empty(matrix.shape, matrix.dtype) for matrix in matrices.values()]
+    copies = dict(zip(chain(*matrices), chain(*outs), strict=True))
+    step = max(_BLOCK_VALUES // max(map(len, matrices), default=1), 512)
 
     def fill(starts: np.ndarray) -> None:
         for start in starts:
-            for name, column in plain.items():
-                copies[name][start : start + step] = column[start : start + step]
+            for out, matrix in zip(outs, matrices.values(), strict=True):
+                out[:, start : start + step] = matrix[:, start : start + step]
 
     with Threads() as threads:
         refs = [threads.submit(_copy_arrow, column) for column in others.values()]
         starts = np.arange(0, max(map(len, plain.values()), default=0), step)
         refs += [threads.submit(fill, s) for s in np.array_split(starts, 4 * threads.threads)]
         return dict(zip(others, threads.gather(refs), strict=False)) | copies
+
+
+def _matrices(plain: dict[str, np.ndarray]) -> Iterator[tuple[tuple[str, ...], np.ndarray]]:
+    """View each run of columns that lie side by side in memory as one (columns, rows) array.
+
+    A call for each column of a block would leave the threads queueing for Python's lock.
+    """
+
+    def origin(item: tuple[int, str]) -> tuple:
+        at, column = item[0], plain[item[1]]
+        return column.ctypes.data - at * column.itemsize, column.strides, column.dtype
+
+    for _, run in groupby(enumerate(plain), origin):
+        names = tuple(name for _, name in run)
+        first = plain[names[0]]
+        yield names, as_strided(first, (len(names), len(first)), (first.itemsize, *first.strides))
 
 
 def _copy_arrow(column: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:

@@ -13,8 +13,8 @@ from dasknw.routes.multipole.chart import charted
 from dasknw.routes.multipole.errors import Accuracy
 from dasknw.routes.multipole.sources import Sources
 from dasknw.routes.multipole.walk import Bundles, Tools
-from dasknw.routes.pairwise import chebyshev, tiles, tree
-from dasknw.routes.pairwise.tree import LEFT, START, STOP
+from dasknw.routes.pairwise import chebyshev, tiles, tree, walks
+from dasknw.routes.pairwise.tree import START, STOP
 from dasknw.simd.lanes import LANES
 from dasknw.simd.powers import FULL
 from dasknw.simd.routines import routine
@@ -38,12 +38,11 @@ def sums_from(fit: Fit, sources: Sources, block: Queries) -> Sums:
     asked = boxes.measured(chart, grown, accuracy.orders)
     asked = asked._replace(levels=np.empty((len(nodes), len(accuracy.powers))))
 
-    leaf, first = _bundled(nodes)
+    groups, group = fit.encoder.scale.centres.shape[1], np.zeros(len(nodes), np.int64)
+    first, end, root, leaf = walks.bundled(nodes, groups).T
     # Spare lanes repeat their leaf's last query.
-    members = order[np.minimum(first[:, None] + np.arange(LANES), nodes[leaf, STOP, None] - 1)]
-    group = np.zeros(len(nodes), np.int64)
-    if fit.layout.grouped:
-        group[leaf] = rows[members[:, 0], fit.layout.group]
+    members = order[np.minimum(first[:, None] + np.arange(LANES), end[:, None] - 1)]
+    group[leaf] = root
     nodes[:, [START, STOP]] = first.searchsorted(nodes[:, [START, STOP]])
 
     queries = _bundles(len(leaf), keys, sums.values.shape[1])
@@ -51,7 +50,7 @@ def sums_from(fit: Fit, sources: Sources, block: Queries) -> Sums:
     queries.sums[:, :LANES] = NO_SHIFT
     places = _in_lanes(points[members, : len(chart)])
     errors.least_sums(accuracy, chart, sources.boxes, asked, group)
-    groups, tools = fit.encoder.scale.centres.shape[1], _tools(fit, accuracy, sources)
+    tools = _tools(fit, accuracy, sources)
     spent = walk.walk(accuracy, sources, asked, groups, queries, places, tools)
 
     values = queries.sums.reshape(len(leaf), -1, LANES)
@@ -61,15 +60,6 @@ def sums_from(fit: Fit, sources: Sources, block: Queries) -> Sums:
     values[:, -len(accuracy.powers) :] = bounds
     sums.values[members] = values.swapaxes(1, 2)
     return sums
-
-
-def _bundled(nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Cut the leaves into bundles. Return each one's leaf and first query, in the tree's order."""
-    leaves = np.flatnonzero(nodes[:, LEFT] == 0)
-    leaves = leaves[nodes[leaves, START].argsort()]
-    leaf = leaves.repeat(nodes[leaves, STOP] - nodes[leaves, START])  # of each query
-    first = np.flatnonzero((np.arange(len(leaf)) - nodes[leaf, START]) % LANES == 0)
-    return leaf[first], first
 
 
 def _in_lanes(values: np.ndarray) -> np.ndarray:

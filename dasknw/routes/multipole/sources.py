@@ -13,7 +13,7 @@ from dasknw.routes.pairwise import tree
 from dasknw.routes.pairwise.equivalents import Condensed, condense
 from dasknw.simd.compiler import MatrixIn
 
-LEAF = 128  # rows at most
+LEAF = 256  # rows at most
 
 
 class Sources(NamedTuple):

@@ -1,7 +1,7 @@
 """Brings boxes of rows to boxes of queries, each through a grid of nodes if that is exact enough.
 
-A grid in a box of rows holds equivalent sources. A grid in a box of queries holds proxies: they
-are summed as queries are, and their sums are then interpolated. So all weighing is done by the
+A grid in a box of rows holds equivalent sources. The nodes of a grid in a box of queries are
+summed as queries are, and their sums are then interpolated. So all weighing is done by the
 pairwise routes' tiles, and this knows nothing of terms.
 """
 
@@ -34,7 +34,7 @@ from dasknw.simd.routines import at, caller
 
 
 class Bundles(NamedTuple):
-    """Queries or proxies, eight at a time. A row of each array is one bundle's (columns, LANES)."""
+    """Queries or nodes, eight at a time. A row of each array is one bundle's (columns, LANES)."""
 
     columns: Matrix
     sums: Matrix
@@ -50,8 +50,8 @@ class Tools(NamedTuple):
     interpolate: int
     powers: IndicesIn  # of 2^shift, in each term
     spreader: Spreader
-    proxies: Bundles  # for each step, as many as the highest one needs
-    nodes: Matrix  # (most nodes, keys): the proxies of one grid
+    grids: Bundles  # the nodes in a box of queries: for each step, as many as the highest needs
+    nodes: Matrix  # (most nodes, keys): those of one grid
     values: Matrix  # (most nodes, 1 + terms): their sums
     pool: Matrix  # equivalent sources that were made lately
     slots: IndexMatrix  # (boxes + 1, steps): where they are in it. Last, its start and its end
@@ -68,11 +68,11 @@ def interpolate(
     values: Memory,
     sums: Memory,
 ) -> None:
-    """Add to a bundle's sums those of a grid's proxies, which share one shift."""
+    """Add to a bundle's sums those of a grid's nodes, which share one shift."""
     totals = [Variable(constant(0)) for _ in signature.terms]
     factor = Memory.scratch(tiles.EXP_ROWS * LANES)
-    with chebyshev.each_node(axes, points, orders, lines) as (node, share):
-        own = values + node * (MASS + len(totals))
+    with chebyshev.each_node([points[a] for a in range(axes)], orders, lines) as (node, *factors):
+        own, share = values + node * (MASS + len(totals)), factors[0] * factors[1]
         for index, total in enumerate(totals):
             total.lanes = share.fma(own.each(MASS + index), total.lanes)
     factor[0] = shift = values.each(SHIFT)
@@ -109,9 +109,9 @@ def _equivalents(
 
 
 @borrowing
-def _set_proxies(chart: np.ndarray, tools: Tools, grid: Grid, first: int) -> int:
+def _set_nodes(chart: np.ndarray, tools: Tools, grid: Grid, first: int) -> int:
     """Fill bundles from `first` on with a grid's nodes, and with empty sums. Return their end."""
-    count, (columns, sums) = chebyshev.size(grid), tools.proxies
+    count, (columns, sums) = chebyshev.size(grid), tools.grids
     embed_nodes(chart, grid, tools.nodes)
     end = first + (count + LANES - 1) // LANES
     for bundle in range(first, end):
@@ -125,9 +125,9 @@ def _set_proxies(chart: np.ndarray, tools: Tools, grid: Grid, first: int) -> int
 
 
 @borrowing
-def _read_proxies(tools: Tools, count: int, first: int) -> None:
-    """Copy the proxies' sums to `values`, at the greatest of their shifts."""
-    sums, top = tools.proxies.sums, NO_SHIFT
+def _read_nodes(tools: Tools, count: int, first: int) -> None:
+    """Copy the nodes' sums to `values`, at the greatest of their shifts."""
+    sums, top = tools.grids.sums, NO_SHIFT
     for node in range(count):
         top = max(top, sums[first + node // LANES, node % LANES])
     tools.values[0, SHIFT] = top
@@ -148,7 +148,7 @@ class _Visit(NamedTuple):
     sides: np.ndarray
     levels: np.ndarray
     spent: np.ndarray  # (bounded channels,): its errors so far, as shares of its least sums
-    ends: np.ndarray  # (steps,): of the bundles of each step's proxies, or 0 until they are needed
+    ends: np.ndarray  # (steps,): of the bundles of each step's grid, or 0 until they are needed
 
 
 @borrowing
@@ -172,18 +172,18 @@ def _bring(
     queries: Bundles,
 ) -> None:
     """Weigh a box of rows for a box of queries, each through the grid of its step, if any."""
-    (source, proxy), first, end = steps, visit.first, visit.end
-    if proxy != NONE:
-        first, queries = proxy * len(tools.proxies.sums) // len(visit.ends), tools.proxies
-        if not visit.ends[proxy]:
-            boxes.lay(grid, visit.sides, accuracy.orders[proxy])
-            visit.ends[proxy] = _set_proxies(found.chart, tools, grid, first)
-        end = visit.ends[proxy]
+    (source, local), first, end = steps, visit.first, visit.end
+    if local != NONE:
+        first, queries = local * len(tools.grids.sums) // len(visit.ends), tools.grids
+        if not visit.ends[local]:
+            boxes.lay(grid, visit.sides, accuracy.orders[local])
+            visit.ends[local] = _set_nodes(found.chart, tools, grid, first)
+        end = visit.ends[local]
     rows, start, stop = found.rows, found.boxes.nodes[node, START], found.boxes.nodes[node, STOP]
     if source != NONE:
         start, stop = _equivalents(found, tools, grid, node, source, accuracy.orders[source])
         rows = tools.pool
-    routine = tools.add_rows if source == proxy == NONE else tools.add_precisely
+    routine = tools.add_rows if source == local == NONE else tools.add_precisely
     _add(routine, tools, rows[start:stop], queries, first, end)
 
 
@@ -210,20 +210,20 @@ def _take(
         if min(rooms) >= 0:
             errors.spend(accuracy, most, errors.SKIPPED, visit.spent)
             continue
-        source = proxy = errors.EXACT
+        source = local = errors.EXACT
         if not (meet if accuracy.manhattan else accuracy.cusp and near == 0):
             source = errors.cheapest(accuracy, chart, rows.sides[node], gap, rooms, tools.sizes)
             if visit.end - visit.first > 1:
-                proxy = errors.cheapest(accuracy, chart, visit.sides, gap, rooms, tools.sizes)
-        here = visit.leaf or proxy.step != NONE
+                local = errors.cheapest(accuracy, chart, visit.sides, gap, rooms, tools.sizes)
+        here = visit.leaf or local.step != NONE
         wider = rows.sides[node, LONGEST] > visit.sides[LONGEST]
         if source.step == NONE and child and (here or wider):
             waiting[size], waiting[size + 1] = child, child + 1
             size += 2
         elif here and (near or not accuracy.cusp):
             errors.spend(accuracy, most, source, visit.spent)
-            errors.spend(accuracy, most, proxy, visit.spent)
-            _bring(accuracy, found, tools, grid, node, (source.step, proxy.step), visit, queries)
+            errors.spend(accuracy, most, local, visit.spent)
+            _bring(accuracy, found, tools, grid, node, (source.step, local.step), visit, queries)
         else:
             handed[count] = node
             count += 1
@@ -239,11 +239,11 @@ def _take(
 def _interpolate(
     accuracy: Accuracy, tools: Tools, grid: Grid, visit: _Visit, queries: Bundles, places: Matrix
 ) -> None:
-    """Add the sums of the box's proxies to those of its queries."""
+    """Add the sums of the box's grids to those of its queries."""
     for step in range(len(visit.ends)):
         if visit.ends[step]:
             count = boxes.lay(grid, visit.sides, accuracy.orders[step])
-            _read_proxies(tools, count, step * len(tools.proxies.sums) // len(visit.ends))
+            _read_nodes(tools, count, step * len(tools.grids.sums) // len(visit.ends))
             orders, lines, values = at(grid.orders), at(grid.lines), at(tools.values)
             for bundle in range(visit.first, visit.end):
                 points, sums = at(places, bundle), at(queries.sums, bundle)

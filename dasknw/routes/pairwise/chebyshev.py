@@ -11,10 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from dasknw.simd.compiler import Matrix, borrowing, inlined
-from dasknw.simd.lanes import LANES, Index, Lanes, Memory, Variable, constant, loop
+from dasknw.simd.lanes import INTEGER, LANES, WIDTH, Index, Lanes, Memory, Variable, constant, loop
 from dasknw.simd.routines import at, caller, routine
 
 MOST_ORDER = 24  # nodes along one axis
+_AT_ONCE = 4 * WIDTH  # rows that share one load and store of a node's totals
 _SCALES, _INVERSE, _WIDTH = MOST_ORDER, 2 * MOST_ORDER, 2 * MOST_ORDER + 1
 _COUNTS = np.arange(MOST_ORDER + 1).clip(1)[:, None]
 _NODES = 0.5 + 0.5 * np.cos(np.pi * (np.arange(MOST_ORDER) + 0.5) / _COUNTS)  # by order, on [0, 1]
@@ -78,31 +79,34 @@ def write_nodes(grid: Grid, out: np.ndarray) -> None:
 
 @contextmanager
 def each_node(
-    axes: int, points: Memory, orders: Memory, lines: Memory
-) -> Iterator[tuple[Index, Lanes]]:
-    """Trace a loop over the nodes, with the value of each one's polynomial at eight points."""
-    bases = [_basis(points[a], orders.integer(a), lines + a * _WIDTH) for a in range(axes)]
+    points: list[Lanes], orders: Memory, lines: Memory
+) -> Iterator[tuple[Index, Lanes, Lanes]]:
+    """Trace a loop over the nodes, with each one's polynomial at some points, as two factors.
+
+    `points` has their coordinates. The first factor stays the same along the last axis.
+    """
+    bases = [_basis(x, orders.integer(a), lines + a * _WIDTH) for a, x in enumerate(points)]
     with ExitStack() as loops:
-        node = loops.enter_context(loop(0, orders.integer(0)))
-        share = bases[0][node]
-        for axis in range(1, axes):
-            first = node * (order := orders.integer(axis))
+        node, outer, width = Index(INTEGER(0)), points[0].like(1), points[0].width
+        inner = outer
+        for axis, basis in enumerate(bases):
+            first, outer = node * (order := orders.integer(axis)), outer * inner
             i = loops.enter_context(loop(0, order))
-            node, share = first + i, share * bases[axis][i]
-        yield node, share
+            node, inner = first + i, basis.load(i * width, width)
+        yield node, outer, inner
 
 
 def _basis(x: Lanes, order: Index, line: Memory) -> Memory:
     """Return Lagrange's polynomials, as products over the nodes before and after each."""
-    basis, inverse = Memory.scratch(MOST_ORDER * LANES), line.each(_INVERSE)
-    before, after = Variable(constant(1)), Variable(constant(1))
+    width, before, after = x.width, Variable(x.like(1)), Variable(x.like(1))
+    basis, inverse = Memory.scratch(MOST_ORDER * width, zeroed=False), line.each(_INVERSE, width)
     with loop(0, order) as i:
-        basis[i] = before.lanes * line.each(i + _SCALES)
-        before.lanes = before.lanes * ((x - line.each(i)) * inverse)
+        basis.store(i * width, before.lanes * line.each(i + _SCALES, width))
+        before.lanes = before.lanes * ((x - line.each(i, width)) * inverse)
     with loop(0, order) as back:
         i = order - back - 1
-        basis[i] = basis[i] * after.lanes
-        after.lanes = after.lanes * ((x - line.each(i)) * inverse)
+        basis.store(i * width, basis.load(i * width, width) * after.lanes)
+        after.lanes = after.lanes * ((x - line.each(i, width)) * inverse)
     return basis
 
 
@@ -114,22 +118,28 @@ def spread_rows(
     lines: Memory,
     totals: Memory,
 ) -> None:
-    """Add the channels of rows, eight at a time, to each node's totals."""
+    """Add the channels of rows to each node's totals, several vectors of rows at a time."""
     axes, channels, width = shape
-    lanes = Memory.scratch((axes + channels) * LANES)
-    with loop(0, count, LANES) as first:
-        for axis in range(axes):  # spare lanes lie on the first row, and weigh nothing
-            lanes[axis] = rows.each(axis)
-        for channel in range(channels):
-            lanes[axes + channel] = constant(0)
-        with loop(0, (count - first).min(LANES)) as lane:
-            for index, column in enumerate([*range(axes), *range(width - channels, width)]):
-                lanes.store(lane + index * LANES, rows.load((first + lane) * width + column, 1))
-        values = [lanes[axes + channel] for channel in range(channels)]
-        with each_node(axes, lanes, orders, lines) as (node, share):
+    columns = [*range(axes), *range(width - channels, width)]
+    lanes = Memory.scratch(len(columns) * _AT_ONCE, zeroed=False)
+    parts = [[*range(first, first + LANES)] for first in range(0, _AT_ONCE, LANES)]
+    with loop(0, count, _AT_ONCE) as first:
+        for index, column in enumerate(
+            columns
+        ):  # spare lanes lie on the first row, and weigh nothing
+            spare = rows.each(column, _AT_ONCE) if index < axes else constant(0, _AT_ONCE)
+            lanes.store(index * _AT_ONCE, spare)
+        with loop(0, (count - first).min(_AT_ONCE)) as lane:
+            for index, column in enumerate(columns):
+                lanes.store(lane + index * _AT_ONCE, rows.load((first + lane) * width + column, 1))
+        loaded = [lanes.load(index * _AT_ONCE, _AT_ONCE) for index in range(len(columns))]
+        with each_node(loaded[:axes], orders, lines) as (node, outer, inner):
             own = totals + node * (channels * LANES)
-            for channel, value in enumerate(values):
-                own[channel] = share.fma(value, own[channel])
+            for channel, values in enumerate(loaded[axes:]):
+                total, scaled = own[channel], outer * values
+                for part in parts:
+                    total = scaled.shuffled(part).fma(inner.shuffled(part), total)
+                own[channel] = total
 
 
 def collect(shape: tuple[int, int, int], totals: Memory, count: Index, out: Memory) -> None:

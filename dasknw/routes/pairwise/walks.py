@@ -21,25 +21,26 @@ from dasknw.simd.compiler import (
 from dasknw.simd.lanes import LANES
 from dasknw.simd.routines import at, caller
 
-FIRST, END, ROOT = range(3)  # a bundle's range in the order of queries, and its group
+FIRST, END, ROOT, LEAF = range(4)  # a bundle's range in the order of queries, group and node
 _call_tile, _call_judge = caller(add_rows), caller(judge_box)
 
 
 @compiled
 def bundled(nodes: IndexMatrix, roots: int) -> IndexMatrix:
     """Cut the leaves of a tree of queries into bundles, in order."""
-    bundles = np.empty((nodes[roots - 1, STOP] // LANES + len(nodes), 3), np.int64)
-    stops, count = np.empty(nodes[roots - 1, STOP], np.int64), 0
+    bundles = np.empty((nodes[roots - 1, STOP] // LANES + len(nodes), 4), np.int64)
+    leaves, count = np.empty(nodes[roots - 1, STOP], np.int64), 0  # by their first queries
     for node in range(len(nodes)):
         if not nodes[node, LEFT] and nodes[node, START] < nodes[node, STOP]:
-            stops[nodes[node, START]] = nodes[node, STOP]
+            leaves[nodes[node, START]] = node
     for root in range(roots):
         start = nodes[root, START]
         while start < nodes[root, STOP]:
-            for first in range(start, stops[start], LANES):
-                bundles[count] = first, min(first + LANES, stops[start]), root
+            stop = nodes[leaves[start], STOP]
+            for first in range(start, stop, LANES):
+                bundles[count] = first, min(first + LANES, stop), root, leaves[start]
                 count += 1
-            start = stops[start]
+            start = stop
     return bundles[:count]
 
 

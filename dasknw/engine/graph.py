@@ -1,6 +1,6 @@
 """Submits passes over the training rows: a task for each share of them, merged in a tree."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from dasknw.engine.plan import Plan
@@ -18,7 +18,7 @@ class Graph:
         self.plan, self.executor, self.submit = plan, executor, executor.submit
         self.routes = executor.share(plan.routes)
         self._assignments: dict[tuple, list[Assignment]] = {}
-        self.kept: dict[Hashable, Ref] = {}  # results that later blocks use again
+        self.kept = {} if plan.kept is None else plan.kept  # results that later blocks use again
 
     def assignments(self, tasks: int, entry_bytes: float | None = None) -> list[Assignment]:
         if (key := (tasks, entry_bytes)) not in self._assignments:

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
-from itertools import islice
+from functools import cached_property
+from itertools import accumulate, islice, pairwise
 
 from dasknw.engine.run import Run
 from dasknw.engine.tasks import CHUNK_ROWS, Assignment, assign, chunks_for, cut, reading_tasks
+from dasknw.executors.base import Executor, Ref
 from dasknw.model.columns import Columns
+from dasknw.model.features import Feature
 from dasknw.model.fit import Fit
 from dasknw.model.statistics import Statistic
 from dasknw.options import Regression
@@ -20,7 +22,7 @@ from dasknw.sources.memory import MemorySource
 from dasknw.sources.ranges import starts_from
 
 _TASK_SECONDS = 4.0  # long enough to hide the scheduler, short enough to lose little to a fault
-_SHARED_SECONDS = 0.002  # less work than this is not worth sharing out
+SHARED_SECONDS = 0.002  # less work than this is not worth sharing out
 _SLAB_QUERIES = 1 << 15  # whose working arrays stay in cache
 _STRETCH_ROWS = 1 << 17  # whose arrays the allocator reuses, where larger ones need fresh pages
 _MOST_TASKS = 20_000
@@ -39,6 +41,7 @@ class Plan:
     batch: int  # training rows encoded at once
     pair_tasks: int  # for each block
     block_bytes: int
+    kept: dict[Hashable, Ref] | None = None  # summaries and indexes that outlast this pass
 
     @cached_property
     def summaries(self) -> dict[Hashable, dict[int, SummaryRoute]]:
@@ -62,16 +65,22 @@ class Plan:
         """Return how many tasks share a block on an index. Slabs differ in cost, so use many."""
         seconds = self.routes[at].cost / 1e9 / len(self.blocks)
         queries = self.queries.rows // len(self.blocks)
-        shared = min(seconds / _SHARED_SECONDS / 5, 16 * self.run.executor.threads)
+        shared = min(seconds / SHARED_SECONDS / 5, 16 * self.run.executor.threads)
         wanted = max(shared, seconds / _TASK_SECONDS, queries / _SLAB_QUERIES)
         return math.ceil(min(wanted, queries / 64, self.indexed[at].most_slabs)) or 1
 
     @property
-    def keeps_summaries(self) -> bool:
+    def summary_bytes(self) -> float:
+        return sum(max(r.summary_bytes for r in own.values()) for own in self.summaries.values())
+
+    @property
+    def summaries_fit(self) -> bool:
         """Whether summaries fit in memory together. If not, each block builds them again."""
-        executor, shared = self.run.executor, self.summaries.values()
-        held = sum(max(route.summary_bytes for route in routes.values()) for routes in shared)
-        return len(self.blocks) > 1 and held < executor.threads * executor.memory / 2
+        return self.summary_bytes < self.run.executor.threads * self.run.executor.memory / 2
+
+    @property
+    def keeps_summaries(self) -> bool:
+        return self.kept is not None or (len(self.blocks) > 1 and self.summaries_fit)
 
     @property
     def recompute_tasks(self) -> int:
@@ -109,34 +118,63 @@ def make_plan(
     `extra` statistics join those that the options ask for. `rough` is an error budget for results
     that only rank candidates: routes that can spend it keep no promise.
     """
-    executor, training, cached = run.executor, run.model.training, run.reuse is not None
-    fits: list[Fit] = []
-    members, queries_from = [], cache(partial(starts_from, queries))
+    fits = fits_for(run, candidates, queries, fold, extra)
+    routes = routes_for(run, [fit for own in fits for fit in own], queries.rows, queries)
+    routes = [route.roughened(rough) for route in routes] if rough else routes
+    return scheduled(run, queries, routes, list(map(len, fits)))
+
+
+def fits_for(
+    run: Run,
+    candidates: Sequence[Regression],
+    queries: Source,
+    fold: str | None = None,
+    extra: Sequence[Statistic] = (),
+) -> list[list[Fit]]:
+    """Return the fits of each candidate."""
+    found, known = [], dict[tuple[Feature, float], bool]()
+
+    def queries_from(line: Feature, least: float) -> bool:
+        if (line, least) not in known:
+            known[line, least] = starts_from(queries, line, least)
+        return known[line, least]
+
     for options in candidates:
         # Cached work must not depend on tonight's queries, nor a forced route on any.
-        chooses = options.route == "auto" and not cached
-        own = run.model.fits(options, fold, extra, queries_from if chooses else lambda *_: False)
-        own[0].variables.check_queries(queries.schema)
-        members.append(range(len(fits), len(fits) + len(own)))
-        fits += own
-    budget, rows = executor.memory // _WORKING_SHARE, training.rows
-    batch = min(CHUNK_ROWS, budget // (8 * max(fit.layout.width for fit in fits)))
-    sizes = rows, queries.rows, min(batch, rows), executor.threads, executor.memory
-    asked = cache(partial(_some_queries, queries, fits[0].encoder.query_columns))
-    chosen: dict[Fit, Route] = {}
-    # Rows that are in this process anyway may be copied there, whatever one thread's share is.
-    held = isinstance(run.source, MemorySource)
-    index_memory = max(executor.memory // 2, held * executor.shared_memory)
-    stride = 0 if run.source.one_chunk_per_task else _STRETCH_ROWS if held else CHUNK_ROWS
+        chooses = options.route == "auto" and run.reuse is None
+        found += [
+            run.model.fits(options, fold, extra, queries_from if chooses else lambda *_: False)
+        ]
+        found[-1][0].variables.check_queries(queries.schema)
+    return found
+
+
+def routes_for(
+    run: Run, fits: Sequence[Fit], count: int, like: Source, lasting: bool = False
+) -> list[Route]:
+    """Choose the fits' routes for `count` queries like these. See `Workload` for `lasting`."""
+    executor, training, chosen = run.executor, run.model.training, dict[Fit, Route]()
+    batch, cached = min(_batch(executor, fits), training.rows), run.reuse is not None
+    sizes = training.rows, count, batch, executor.threads, executor.memory
+    asked, room = _Firsts(like, fits[0].encoder.query_columns), _index_memory(run)
+    stride = _STRETCH_ROWS if isinstance(run.source, MemorySource) else CHUNK_ROWS
+    stride *= not (lasting or run.source.one_chunk_per_task)
     # Narrow windows go first, because wider ones can share their summaries.
     for fit in sorted(fits, key=lambda fit: math.prod(fit.encoder.geometry.widths)):
-        work = Workload(fit, *sizes, cached, training.sample, index_memory, asked, stride)
+        work = Workload(fit, *sizes, cached, training.sample, room, asked, stride, lasting)
         chosen[fit] = choose_route(work, list(chosen.values()))
-    routes = [chosen[fit].roughened(rough) if rough else chosen[fit] for fit in fits]
+    return [chosen[fit] for fit in fits]
 
-    shared = sum(route.cost for route in routes) / 1e9 > _SHARED_SECONDS
+
+def scheduled(run: Run, queries: Source, routes: list[Route], sizes: Sequence[int]) -> Plan:
+    """Cut the work into tasks. `sizes` says how many of the routes each candidate has."""
+    executor, rows, cached = run.executor, run.model.training.rows, run.reuse is not None
+    budget, batch = executor.memory // _WORKING_SHARE, _batch(executor, [r.fit for r in routes])
+    members = [range(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
+    shared = sum(route.cost for route in routes) / 1e9 > SHARED_SECONDS
     query_bytes = sum(map(_query_bytes, routes))
-    roomy = max(budget, min(index_memory // _WORKING_SHARE, 2 * budget))  # blocks repeat some work
+    # Blocks repeat some work, so they grow where there is room.
+    roomy = max(budget, min(_index_memory(run) // _WORKING_SHARE, 2 * budget))
     count = math.ceil(queries.rows / max(1, min(CHUNK_ROWS, roomy // query_bytes))) or 1
     strides = [route.stride for route in routes if isinstance(route, LogRoute)]
     if len(strides) == len(routes) and isinstance(queries, MemorySource):
@@ -150,14 +188,17 @@ def make_plan(
     blocks: list[tuple[Chunk, ...]] = (
         [(chunk,) for chunk in chunks] if queries.one_chunk_per_task else cut(chunks, count)
     )
-    for at, route in enumerate(routes):
-        if isinstance(route, SummaryRoute):
-            routes[at] = replace(route, slabs=math.ceil(route.slabs / count))
+    routes = [
+        replace(r, slabs=math.ceil(min(r.slabs, executor.threads) / count))
+        if isinstance(r, SummaryRoute)
+        else r
+        for r in routes
+    ]
 
-    pairwise = [route for route in routes if isinstance(route, PairRoute)]
-    seconds = sum(route.cost for route in pairwise) / 1e9
+    streamed = [route for route in routes if isinstance(route, PairRoute)]
+    seconds = sum(route.cost for route in streamed) / 1e9
     tasks = min(math.ceil(seconds / _TASK_SECONDS), _MOST_TASKS) // count or 1
-    if any(route.grows_trees for route in pairwise):
+    if any(route.grows_trees for route in streamed):
         # A tree over fewer rows prunes less, which is worth tasks several times as long.
         tasks = min(tasks, max(math.ceil(rows / batch), tasks // 8))
     if shared:
@@ -166,11 +207,32 @@ def make_plan(
     return Plan(run, queries, routes, members, blocks or [()], batch, tasks, block_bytes)
 
 
-def _some_queries(queries: Source, names: list[str]) -> list[Columns]:
-    """Read the first rows of a few chunks. A Dask collection's rows are not there to be read."""
-    chunks = () if queries.one_chunk_per_task else queries.chunks(-(-queries.rows // 8) or 1)
-    firsts = (islice(chunk.read(names, 128), 1) for chunk in chunks[:: 1 + len(chunks) // 12])
-    return [piece for first in firsts for piece in first]
+def _batch(executor: Executor, fits: Sequence[Fit]) -> int:
+    row_bytes = 8 * max(fit.layout.width for fit in fits)
+    return min(CHUNK_ROWS, executor.memory // _WORKING_SHARE // row_bytes)
+
+
+def _index_memory(run: Run) -> int:
+    """Rows that are in this process anyway may be copied there, whatever one thread's share is."""
+    held = isinstance(run.source, MemorySource)
+    return max(run.executor.memory // 2, held * run.executor.shared_memory)
+
+
+@dataclass
+class _Firsts:
+    """Reads the first rows of a few chunks. A Dask collection's rows are not there to be read."""
+
+    queries: Source
+    names: list[str]
+    pieces: list[Columns] | None = None
+
+    def __call__(self) -> list[Columns]:
+        if self.pieces is None:
+            rows = -(-self.queries.rows // 8) or 1
+            chunks = () if self.queries.one_chunk_per_task else self.queries.chunks(rows)
+            firsts = (islice(c.read(self.names, 128), 1) for c in chunks[:: 1 + len(chunks) // 12])
+            self.pieces = [piece for first in firsts for piece in first]
+        return self.pieces
 
 
 def _query_bytes(route: Route) -> int:

@@ -46,17 +46,17 @@ def predict(
     run: Run,
     candidates: Sequence[Regression],
     queries: Source,
-    only: Container[str] | None = None,
     **settings: Any,
 ) -> list[Result]:
-    """Return each candidate's result columns, in this process. `settings` go to `make_plan`.
+    """Return each candidate's result columns, in this process. `settings` go to `make_plan`."""
+    return results_of(make_plan(run, candidates, queries, **settings))
 
-    Columns that are not in `only` may be left out.
-    """
-    plan = make_plan(run, candidates, queries, **settings)
+
+def results_of(plan: Plan, only: Container[str] | None = None) -> list[Result]:
+    """Run a plan for this process. Columns that are not in `only` may be left out."""
     if len(plan.blocks) == 1:
         return execute(plan, keep).values[0]
-    if run.executor.shared_memory and isinstance(queries, MemorySource):
+    if plan.run.executor.shared_memory and isinstance(plan.queries, MemorySource):
         return _in_place(plan, only)
     return [
         {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

@@ -135,6 +135,8 @@ class Sum(Stage):
                     summary = graph.merged(
                         graph.tasks("Summarising", shares, _summarise, at, region)
                     )
+                    if route.prepared_bytes:
+                        summary = graph.submit(_prepared, graph.routes, at, summary)
                 if plan.keeps_summaries:
                     graph.kept[key, region] = summary
                 for user, each in sharing.items():
@@ -156,6 +158,10 @@ def _summarise(
 ) -> States:
     taker = routes[at].encoder, routes[at].summariser(region)
     return accumulate(chunks, {at: taker}, routes[at].batch(batch))
+
+
+def _prepared(routes: list[SummaryRoute], at: int, summary: Partial) -> Partial:
+    return Partial({at: routes[at].prepared(summary.states[at])}, summary.files_read)
 
 
 def _evaluate(
@@ -182,6 +188,10 @@ class Recompute(Stage):
         return route.needs_certifying
 
     def submit(self, graph: Graph, block: Block) -> Block:
+        # A quick call to a kept summary runs each task at once, so its drafts can be seen.
+        done = graph.plan.kept and isinstance(block.drafts, Drafts)
+        if done and not any(len(draft.uncertified) for draft in block.drafts.each):
+            return block
         queries = graph.submit(_uncertified, graph.routes, block.queries, block.drafts)
         shares = graph.assignments(graph.plan.recompute_tasks)
         sums = graph.merged(graph.tasks(self.label, shares, _sum_strictly, queries))

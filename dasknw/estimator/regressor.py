@@ -15,7 +15,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 
 from dasknw.engine.run import Run
-from dasknw.engine.scoring import predict
+from dasknw.engine.serving import LEAST_ROWS, Server
 from dasknw.engine.survey import settled, survey
 from dasknw.errors import InputError
 from dasknw.estimator import OLD_PICKLE, answers
@@ -38,6 +38,7 @@ PICKLE_FORMAT = 1  # of `__getstate__`. Every later release must read it
 SMALL_PAIRS = 4_000_000  # below this, starting threads costs more than they save
 SMALL_ROWS = 100_000  # the same, for one pass over the training rows
 _HERE, _PYTHON = Cluster(), sys.implementation.cache_tag
+_REBUILT = "_run", "_server", "_cluster"  # and so left out of pickles
 _ROLES = ("by", "past_only", "half_life")  # whose columns need not be features
 _NAMING = ("features", "categorical", "ordinal", "periodic", "geo", "bandwidth", *_ROLES)
 
@@ -154,7 +155,7 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         self.__dict__.pop("feature_names_in_", None)
         if columns.labels == columns.names:
             self.feature_names_in_ = np.array(columns.names, object)
-        self._run, self._lazy, self._held = run, lazy, held
+        self._run, self._server, self._lazy, self._held = run, Server(), lazy, held
         self._columns, self._targets, self._flat = columns, targets, y.ndim == 1
         self._digest, self._functions = _digest(run.source) if lazy else None, _frozen(options)
         return self
@@ -280,13 +281,14 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
             return predict_lazily(self._run.model, self._run.source, options, X, picks, form)
         queries = MemorySource(frames.picked([(X, picks)]))
-        with self._executor(small=self._run.model.rows * queries.rows < SMALL_PAIRS) as executor:
+        rows = self._run.model.rows
+        with self._executor(rows < LEAST_ROWS and rows * queries.rows < SMALL_PAIRS) as executor:
             if self._lazy:
                 from dasknw.executors.lazy import Lazy
 
                 executor = Lazy(executor)
             run = Run(self._run.model, self._run.source, executor)
-            [result] = predict(run, [options], queries, form.shown.columns)
+            result = self._server.predict(run, options, queries, form.shown.columns)
         return form.build(result, getattr(X, "index", None))
 
     def _fitted_options(self) -> Regression:
@@ -299,7 +301,14 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
     def _executor(self, small: bool) -> Executor:
         given = self._given(_CLUSTER_DEFAULTS)
-        return open_executor(Cluster(**given) if given else _HERE, small=small)
+        settings = Cluster(**given) if given else _HERE
+        if not (settings.workers or settings.memory_limit):
+            self.__dict__.pop("_cluster", None)
+            return open_executor(settings, small=small)
+        from dasknw.estimator.clusters import kept_cluster
+
+        self._cluster = kept_cluster(settings)
+        return self._cluster.executor()
 
     def _given(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
         """Return these parameters, less those left alone, which need no time spent on checks."""
@@ -308,7 +317,7 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
     def __getstate__(self) -> dict[str, Any]:
         """Return plain data, which names none of our classes."""
-        state = {name: value for name, value in vars(self).items() if name != "_run"}
+        state = {name: value for name, value in vars(self).items() if name not in _REBUILT}
         if "options_" in state:
             state["options_"] = dict(self.options_)
             state["_held"] = {name: packed(column) for name, column in self._held.items()}
@@ -325,7 +334,7 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             raise InputError(newer if found else OLD_PICKLE)
         self.__dict__.update(_REGRESSION_DEFAULTS | _CLUSTER_DEFAULTS | state)
         if "options_" in state:
-            self.options_ = Regression(**state["options_"])
+            self.options_, self._server = Regression(**state["options_"]), Server()
             self._held = {name: unpacked(column) for name, column in state["_held"].items()}
             self._columns, self._targets = Names(*state["_columns"]), Names(*state["_targets"])
             self._functions = _frozen(self.options_) | state["_functions"]

@@ -1,17 +1,19 @@
-"""Start a cluster of worker processes on this machine, on loopback, for one run."""
+"""Start a cluster of worker processes on this machine, on loopback."""
 
 import logging
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
+from typing import Any
 
 import dask
 from dask import system
 from dask.utils import parse_bytes
-from distributed import LocalCluster
+from distributed import LocalCluster, Nanny
 
 from dasknw.errors import DasknwError
 from dasknw.executors.base import Progress
@@ -39,18 +41,18 @@ def start_local_cluster(
     threads = max(1, system.CPU_COUNT // workers)
     dashboard = sys.stderr.isatty() and bool(find_spec("bokeh"))  # it slows the start
     with ExitStack() as cleanup:
-        cleanup.enter_context(dask.config.set(SETTINGS))
-        cleanup.enter_context(_clean_spawning())
         try:
-            cluster = LocalCluster(
-                n_workers=workers,
-                threads_per_worker=threads,
-                host="127.0.0.1",
-                dashboard_address="127.0.0.1:0",
-                scheduler_kwargs={"dashboard": dashboard},
-                silence_logs=logging.CRITICAL,
-                memory_limit=max(PROCESS_BYTES, min(asked, spare // workers)),
-            )
+            with _spawning:
+                cluster = LocalCluster(
+                    worker_class=_Nanny,
+                    n_workers=workers,
+                    threads_per_worker=threads,
+                    host="127.0.0.1",
+                    dashboard_address="127.0.0.1:0",
+                    scheduler_kwargs={"dashboard": dashboard},
+                    silence_logs=logging.CRITICAL,
+                    memory_limit=max(PROCESS_BYTES, min(asked, spare // workers)),
+                )
         except RuntimeError as error:
             raise DasknwError(
                 f"The local cluster did not start: {error}\n"
@@ -60,6 +62,37 @@ def start_local_cluster(
         if dashboard:
             log.info("Dask dashboard: %s", cluster.dashboard_link)
         return ClusterExecutor(cluster.scheduler_address, progress, None, cleanup)
+
+
+class _Nanny(Nanny):
+    """It may restart its worker at any time in the cluster's life."""
+
+    async def instantiate(self) -> Any:
+        with _spawning:
+            return await super().instantiate()
+
+
+class _Spawning:
+    """Changes this process only while workers start, though several may start at once."""
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._undo = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._undo.enter_context(dask.config.set(SETTINGS))
+                self._undo.enter_context(_clean_spawning())
+            self._users += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._undo.close()
+
+
+_spawning = _Spawning()
 
 
 @contextmanager

@@ -28,6 +28,7 @@ class Queries:
     steps: np.ndarray | None = None  # (columns, queries): the spans of finite differences
     reach: float = math.inf  # bandwidths past which no row matters, if that is known already
     log_factors: np.ndarray | None = None  # to base 2, of all of a query's weights: see `ageing`
+    apart: bool = False  # whether they lie so far apart that none gains from a bundle
 
     def subset(self, positions: np.ndarray, centres: np.ndarray, reach: float) -> "Queries":
         """Return these queries, each with its own centres: (targets, positions)."""
@@ -40,7 +41,8 @@ class Queries:
     def taken(self, positions: np.ndarray) -> "Queries":
         """Return these queries, all of them live."""
         flags = self.missing[positions], self.unseen[positions]
-        return Queries(self.rows.take(positions, axis=0), *flags, np.arange(len(positions)))
+        live = np.arange(len(positions))
+        return Queries(self.rows.take(positions, axis=0), *flags, live, apart=self.apart)
 
     def within(self, windows: np.ndarray) -> "Queries":
         return replace(self, rows=np.hstack([self.rows, windows]))

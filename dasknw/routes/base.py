@@ -1,7 +1,7 @@
 """What a route is: which fits it serves, what it costs, and how it turns rows into sums."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Protocol, Self
 
@@ -29,6 +29,7 @@ class Workload:
     index_memory: int  # bytes that indexes of all the rows may take
     asked: Callable[[], list[Columns]]  # reads a few queries, or none if they cannot be read yet
     stride: int = 0  # the fewest rows worth reading alone, or 0 if tasks cannot choose their rows
+    lasting: bool = False  # whether an index would serve later calls too, and so is worth building
 
     @cached_property
     def early_share(self) -> float:
@@ -131,6 +132,7 @@ class SummaryRoute(Route):
     summary_bytes: float = 0.0
     regions: int = 1  # the parts of a summary that is too large for one worker
     slabs: int = 1  # tasks that share the evaluation of one region for one block
+    prepared_bytes: float = field(default=0.0, kw_only=True)  # that `prepared` may add, if any
 
     @property
     def encoder(self) -> Encoder:
@@ -148,6 +150,10 @@ class SummaryRoute(Route):
 
     def summariser(self, region: int) -> Accumulator:
         raise NotImplementedError
+
+    def prepared(self, summary: Any) -> Any:
+        """Return a whole summary in a form that answers many small calls of this fit quickly."""
+        return summary
 
     def evaluate(self, summary: Any, queries: Queries, slab: int) -> Sums:
         """Return the sums of one slab of the queries, and empty sums for the others."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 from dasknw.errors import InputError
 from dasknw.model.fit import Fit
 from dasknw.routes import ROUTES
-from dasknw.routes.base import Route, SummaryRoute, Workload
+from dasknw.routes.base import IndexRoute, Route, SummaryRoute, Workload
 from dasknw.routes.pairwise.costs import pair
 
 _OBVIOUS_PAIRS = 1e7  # so few that estimating would cost more than a wrong choice
@@ -39,6 +39,8 @@ def choose_route(work: Workload, earlier: Sequence[Route]) -> Route:
 
     def over_many_nights(route: Route) -> float:
         """Tomorrow a summary needs only the new rows, and new queries would need every pair."""
+        if work.lasting and isinstance(route, SummaryRoute | IndexRoute):
+            return route.cost / 1.5  # later calls need not read the rows
         kept = work.cached and isinstance(route, SummaryRoute)
         return (route.cost - 1e9) / 8 if kept else route.cost
 

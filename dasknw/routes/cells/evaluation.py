@@ -19,6 +19,7 @@ _HORIZON = 14.0  # bandwidths, for a tame target
 _UNDERFLOW = 40.0  # bandwidths at which the Gaussian is 0 in float64
 _UNKNOWN = 1e300  # an error bound that certifies nothing
 _FAINTEST = 1e-300  # bounds what underflow takes from a sum, as when all its rows have decayed
+_NOTHING = np.empty((0, 0))
 _ZONE_DEGREES, _ZONE_BANDS = 8.0, 64  # at most, in the bands that share a rank and error bounds
 
 
@@ -45,7 +46,7 @@ def _horizon(fit: Fit) -> float:
 def sums_from(fit: Fit, summary: Summary, queries: Queries, slab: int, slabs: int) -> Sums:
     """Sum for the queries in one of so many slabs of space, which share no translation."""
     signature, layout, grid, rows = fit.signature, fit.layout, summary.grid, queries.rows
-    sums, loose = Sums.empty(signature, len(rows)), _embedded(fit, summary)
+    sums, loose = Sums.empty(signature, len(rows)), loose_rows(fit, summary)
     targets = _targets(fit, grid, 0, rows, queries.live)
     first, end = (len(targets.keys) * edge // slabs for edge in (slab, slab + 1))
     targets = targets._replace(keys=targets.keys[first:end], spans=targets.spans[first:end])
@@ -53,11 +54,10 @@ def sums_from(fit: Fit, summary: Summary, queries: Queries, slab: int, slabs: in
     live = targets.order[starts[0] : stops[-1]] if end > first else targets.order[:0]
     if len(summary.keys) and len(queries.live):
         values, bounded = sums.values, list(map(layout.channels.index, layout.bounded))
-        weights = np.ascontiguousarray(summary.moments[:, :: grid.size][:, bounded])
+        weights = _weights(summary)
         bounds = values[:, MASS + len(signature.terms) :]
         if grid.charts > 1:
-            edge = grid.limit / grid.widths[-2] - operators.band_reach(problem)
-            polar = (abs(targets.keys[:, -2] + 0.5) > edge - 1).repeat(stops - starts)
+            polar = _polar(problem, targets.keys).repeat(stops - starts)
             turned = _targets(fit, grid, 1, rows, np.sort(live[polar]))
             _add_chart(fit, summary, weights, 1, turned, values, slab)
             if signature.order:
@@ -79,12 +79,46 @@ def sums_from(fit: Fit, summary: Summary, queries: Queries, slab: int, slabs: in
             near = near.repeat(stops - starts)
             bounds[live[~near]] += _tail(fit, loose_weights, radius)
             live = live[near]
-        sums = _aged(fit, summary, rows, sums)
+        sums = aged(fit, summary, rows, sums)
     if not len(loose):
         return sums
     pairs = exact_accumulator(fit, replace(queries, live=live), sums)
     pairs.add(loose)
     return pairs.state
+
+
+def local_polynomials(fit: Fit, summary: Summary, most: int) -> tuple[np.ndarray, ...]:
+    """Translate to at most so many of the summary's own cells, and return a row for each of them.
+
+    These are its key, its polynomial for each term, and its error bounds. Loose rows are left out.
+    """
+    grid, keys, weights = summary.grid, summary.keys, _weights(summary)
+    axes, terms, problem = len(grid.widths), len(fit.signature.terms), problem_of(fit, grid)
+    own = np.argsort(-weights[:, 0], kind="stable")
+    if grid.limit:
+        own, keys = own[keys[own, -1 - axes] == 0], np.delete(keys, -1 - axes, axis=1)
+        own = own[~_polar(problem, keys[own])] if grid.charts > 1 else own
+    keys = keys[own[:most]]
+    keys, each = keys[np.lexsort(keys.T[::-1])], np.arange(len(keys))
+    centres = np.ascontiguousarray(((keys[:, -axes:] + 0.5) * grid.widths).T)
+    spans, values = np.column_stack([each, each + 1]), Sums.empty(fit.signature, len(keys)).values
+    targets = Targets(keys, each[:0], spans, each, centres, np.array(grid.widths))
+    kept = np.zeros((len(keys), terms * grid.order**axes))
+    _add_chart(fit, summary, weights, 0, targets, values, 0, kept)
+    tail = _tail(fit, weights.sum(axis=0), problem.horizon) + _FAINTEST
+    return keys, kept, values[:, MASS + terms :] + tail
+
+
+def _weights(summary: Summary) -> np.ndarray:
+    """Return each cell's plain sum of each bounded channel."""
+    bounded = list(map(summary.layout.channels.index, summary.layout.bounded))
+    return np.ascontiguousarray(summary.moments[:, :: summary.grid.size][:, bounded])
+
+
+def _polar(problem: operators.Problem, keys: np.ndarray) -> np.ndarray:
+    """Flag the cells that the second chart reaches."""
+    edge = problem.grid.limit / problem.grid.widths[-2] - operators.band_reach(problem)
+    return abs(keys[:, -2] + 0.5) > edge - 1
 
 
 def _tail(fit: Fit, weights: np.ndarray, radius: float) -> np.ndarray:
@@ -99,7 +133,7 @@ def _loose_radius(fit: Fit, grid: Grid, count: int) -> float:
     return _horizon(fit) if fit.layout.wild else math.sqrt(max(squared, 25))
 
 
-def _embedded(fit: Fit, summary: Summary) -> np.ndarray:
+def loose_rows(fit: Fit, summary: Summary) -> np.ndarray:
     """Return the loose rows as the pairwise routes take them."""
     geometry, raw = fit.encoder.geometry, summary.loose
     if not geometry.curved:
@@ -109,7 +143,7 @@ def _embedded(fit: Fit, summary: Summary) -> np.ndarray:
     return np.column_stack([*points, *raw[len(names) :]])
 
 
-def _aged(fit: Fit, summary: Summary, rows: np.ndarray, sums: Sums) -> Sums:
+def aged(fit: Fit, summary: Summary, rows: np.ndarray, sums: Sums) -> Sums:
     """Set the shifts. For a query that follows every row, `half_life` is one common factor."""
     sums.values[:, SHIFT] = 0
     if fit.layout.decays:
@@ -154,6 +188,7 @@ def _add_chart(
     targets: Targets,
     values: np.ndarray,
     slab: int,
+    kept: np.ndarray = _NOTHING,
 ) -> None:
     """Translate the cells of one chart, to one zone of latitude at a time."""
     grid, keys, axes = summary.grid, summary.keys, len(summary.grid.widths)
@@ -183,7 +218,7 @@ def _add_chart(
         steps = streams.translations(fit, problem, zone, present.tolist() or [0])
         asked = targets._replace(keys=targets.keys[own], bands=variants, spans=targets.spans[own])
         moments_to_locals(
-            Sources(summary.moments, weights, keys, ranks, near), steps, asked, values
+            Sources(summary.moments, weights, keys, ranks, near), steps, asked, values, kept
         )
     for start, stop in targets.spans[unknown]:
         values[targets.order[start:stop], MASS + len(fit.signature.terms) :] = _UNKNOWN

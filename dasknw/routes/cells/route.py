@@ -15,11 +15,13 @@ from dasknw.routes.base import Route, SummaryRoute, Workload
 from dasknw.routes.cells import evaluation
 from dasknw.routes.cells.costs import SummaryCosts
 from dasknw.routes.cells.grid import Grid, axes_of, orders_for, widest
+from dasknw.routes.cells.locals import Locals
 from dasknw.routes.cells.summary import Decay, Summariser, Summary
 from dasknw.routes.pairwise.routes import Pruned
 
 _MOST_AXES = 4
 _MOST_REGIONS = 256
+_LEAST_LOCALS_BYTES = 64 << 20  # beyond this, local expansions take no more memory than the rows
 _BATCH_ROWS = 1 << 16  # which stay in the processor's cache
 
 
@@ -60,6 +62,10 @@ class Cells(SummaryRoute):
                 if ((ratios >= 1) & (ratios < 8)).all():
                     routes.append(cls._on(work, other.grid, shared=True))
         best = min(routes, key=lambda route: route.cost)
+        if work.lasting and best.regions == 1:
+            rows_bytes = max(8 * work.rows * fit.layout.width, _LEAST_LOCALS_BYTES)
+            room = min(rows_bytes, work.index_memory / 4)
+            best = replace(best, slabs=1, prepared_bytes=room)
         if early := work.early_share:
             return replace(best, cost=best.cost + max(early, 0.1) * Pruned.estimate(work))
         return best
@@ -104,8 +110,14 @@ class Cells(SummaryRoute):
         like = Summary.empty(self.encoder.layout, self.grid, decay)
         return Summariser(like, self.cells, region)
 
-    def evaluate(self, summary: Summary, queries: Queries, slab: int) -> Sums:
-        sums = evaluation.sums_from(self.fit, summary, queries, slab, self.slabs)
+    def prepared(self, summary: Summary) -> Locals:
+        return Locals(self.fit, summary, self.prepared_bytes)
+
+    def evaluate(self, summary: Summary | Locals, queries: Queries, slab: int) -> Sums:
+        if isinstance(summary, Locals):
+            sums = summary.sums(queries)
+        else:
+            sums = evaluation.sums_from(self.fit, summary, queries, slab, self.slabs)
         return replace(sums, routes=frozenset([self.name]))
 
 
@@ -127,7 +139,7 @@ def _split(work: Workload, grid: Grid, held: float) -> Grid:
     """Split a summary that is too large for a worker."""
     fit, regions = work.fit, math.ceil(held / (work.memory / 3))
     repeated = 12 * work.rows * (work.threads - 1) ** 2 + 100 * work.queries
-    if work.threads > 1 and held > 1e7 + repeated and not work.cached:
+    if work.threads > 1 and held > 1e7 + repeated and not (work.cached or work.lasting):
         regions = max(regions, 2)  # handling rows and queries again costs less than a merge
     if 1 < regions < 4 * work.threads <= 32 and not work.cached:
         regions = math.ceil(regions / work.threads) * work.threads  # so that no thread idles

@@ -97,8 +97,13 @@ def _add_scaled(out: np.ndarray, source: np.ndarray, start: int, stop: int, fact
 
 
 @compiled
-def moments_to_locals(summary: Sources, steps: Translations, asked: Targets, sums: Matrix) -> None:
-    """Add to the sums of the targets' queries, and to their error bounds."""
+def moments_to_locals(
+    summary: Sources, steps: Translations, asked: Targets, sums: Matrix, kept: Matrix
+) -> None:
+    """Add to the sums of the targets' queries, and to their error bounds.
+
+    If `kept` has rows, that of each target's first query gets the target's polynomials.
+    """
     moments, weights, keys, ranks, sources = summary
     levels, links, matrices, depths, reached, envelopes, powers, bounded_powers, size = steps[:9]
     targets, bands, spans, order, points, widths = asked
@@ -192,6 +197,8 @@ def moments_to_locals(summary: Sources, steps: Translations, asked: Targets, sum
         if sizes[count] and not filled[count, 0]:
             layers[count][0, : terms * size] = 0
         start, stop = spans[target]
+        for index in range(kept.shape[1] * sizes[count]):
+            kept[order[start], index] = layers[count][0, index]
         for first in range(start, stop * sizes[count], LANES):
             for soon in order[first + 2 * LANES : first + 3 * LANES]:  # they lie far apart
                 prefetch(at(sums, soon) + np.uint64(8 * MASS))

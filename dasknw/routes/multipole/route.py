@@ -39,7 +39,7 @@ class Multipole(PairRoute):
         estimate = costs.sweeping if swept else costs.walking
         streamed, size = cls(work.fit, estimate(work, False)), costs.index_bytes(work)
         held = sum(route.index_bytes for route in earlier if isinstance(route, IndexRoute))
-        if size + held > work.index_memory or work.cached:
+        if size + held > work.index_memory or work.cached or (work.lasting and swept):
             return streamed
         indexed = _Indexed(work.fit, estimate(work, True), index_bytes=size)
         # Each slab of queries sweeps over the rows again, or makes the equivalents around it again.

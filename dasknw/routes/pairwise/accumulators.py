@@ -28,8 +28,8 @@ class InLanes:
 
     def __init__(self, fit: Fit, queries: Queries, near: bool) -> None:
         self.fit, self.queries, self.reach = fit, queries.rows, queries.reach
-        leaf = LANES if near else UNSPLIT
-        self.order, nodes = tree.ordered(fit, queries.rows, queries.live, leaf, LANES)
+        leaf = UNSPLIT if not near else 1 if queries.apart else LANES
+        self.order, nodes = tree.ordered(fit, queries.rows, queries.live, leaf, min(leaf, LANES))
         self.bundles = walks.bundled(nodes, fit.encoder.scale.centres.shape[1])
 
     def routine(self, trace: Callable[..., Any], *key: object) -> int:

@@ -21,6 +21,8 @@ from dasknw.routes.pairwise.accumulators import (
 )
 from dasknw.routes.pairwise.tree import Tree
 
+_APART = 50  # rows for each neighbour of any query, beyond which their searches share little
+
 
 class Direct(PairRoute):
     """Every pair, in vector tiles."""
@@ -84,7 +86,7 @@ class Pruned(PairRoute):
         # The cache keeps the sums of each file's own tree, unless neighbours set the windows.
         if size + held > work.index_memory or (work.cached and not work.fit.neighbors):
             return streamed
-        if (cost := cls.estimate(work, indexed=True)) >= streamed.cost:
+        if (cost := cls.estimate(work, indexed=True)) >= streamed.cost and not work.lasting:
             return streamed
         indexed = _IndexedMoments if cls.wholes else _IndexedPruned
         budget = products_budget(work.fit, work.queries // 16)
@@ -167,7 +169,9 @@ class _IndexedPruned(IndexRoute):
         return _Trees(grown, thinned if step > 1 else grown, packed)
 
     def arranged(self, queries: Queries) -> Queries:
-        return replace(queries, live=tree.ordered(self.fit, queries.rows, queries.live, 64)[0])
+        fit, live = self.fit, queries.live
+        apart = 0 < fit.neighbors * len(live) * _APART < fit.spread.rows[0].sum()
+        return replace(queries, live=tree.ordered(fit, queries.rows, live, 64)[0], apart=apart)
 
     def windows(self, index: list[_Trees], queries: Queries) -> np.ndarray:
         [trees] = index

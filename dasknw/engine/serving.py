@@ -1,0 +1,121 @@
+"""Answers call after call for one model, from the summaries and indexes of the calls before.
+
+A first call is planned as if it were the last. From then on, calls with few queries share one plan,
+which is worth an index or a summary that none of them would build for itself.
+"""
+
+import itertools
+import threading
+from collections.abc import Container, Hashable
+from dataclasses import dataclass, fields, replace
+
+from dasknw.engine.plan import SHARED_SECONDS, Plan, fits_for, make_plan, routes_for, scheduled
+from dasknw.engine.run import Run
+from dasknw.engine.scoring import results_of
+from dasknw.executors.base import Executor
+from dasknw.model.results import Result
+from dasknw.options import Regression
+from dasknw.routes.base import IndexRoute, Route, SummaryRoute
+from dasknw.sources.base import Source
+from dasknw.sources.memory import MemorySource
+
+LEAST_ROWS = 100_000  # fewer are read in about the time that a call takes anyway
+FEW_QUERIES = 2048
+_ROWS_PER_QUERY = 20  # the shared plan is priced for a query for so many rows
+_MOST_KEPT = 3
+_INLINE = Executor()
+_OF_ONE_CALL = "fit", "cost", "reason", "slabs"  # the fields of a route that change nothing built
+
+
+@dataclass(frozen=True)
+class _Built:
+    """The summaries and indexes of one plan."""
+
+    identity: list[tuple]
+    values: dict
+    size: float  # in bytes
+
+
+class Server:
+    """Threads may share it. It keeps things only for rows and executors in this process."""
+
+    def __init__(self) -> None:
+        self._routes: dict[Hashable, list[Route]] = {}  # for few queries
+        self._built: list[_Built] = []  # the latest first
+        self._building = threading.Lock()
+        self._calls = itertools.count()
+
+    def predict(
+        self, run: Run, options: Regression, queries: Source, only: Container[str]
+    ) -> Result:
+        """The options of calls may differ only in `interval`, `gradient` and `prefix`."""
+        local = isinstance(run.source, MemorySource) and run.executor.shared_memory
+        if not local or run.model.rows < LEAST_ROWS:
+            return results_of(make_plan(run, [options], queries), only)[0]
+        shares = next(self._calls) and queries.rows <= FEW_QUERIES
+        if not (shares and (routes := self._lasting(run, options, queries))):
+            return self._keeping(make_plan(run, [options], queries), only)
+        # Scattered queries share less work than those that the routes were priced for.
+        share = (queries.rows * _ROWS_PER_QUERY / run.model.rows) ** (2 / 3)
+        routes = [replace(route, cost=route.cost * share) for route in routes]
+        quick = sum(route.cost for route in routes) / 1e9 < SHARED_SECONDS
+        if (built := self._found(routes)) is not None and quick:
+            plan = scheduled(Run(run.model, run.source, _INLINE), queries, routes, [len(routes)])
+            return results_of(replace(plan, kept=built), only)[0]
+        return self._keeping(scheduled(run, queries, routes, [len(routes)]), only)
+
+    def _lasting(self, run: Run, options: Regression, queries: Source) -> list[Route]:
+        """Return the routes for few queries, or none if they would keep nothing."""
+        run.model.variables.check_queries(queries.schema)
+        # Only whether the queries follow the rows in time can change the fits.
+        [fits] = (
+            fits_for(run, [options], queries) if options.past_only or options.half_life else [[]]
+        )
+        key = options.interval, options.gradient, *(fit.layout for fit in fits)
+        if (routes := self._routes.get(key)) is None:
+            [fits] = fits_for(run, [options], queries)
+            count, like = run.model.rows // _ROWS_PER_QUERY, MemorySource(run.model.training.sample)
+            routes = routes_for(run, fits, count, like, lasting=True)
+            routes = routes if _keeps(scheduled(run, queries, routes, [len(routes)])) else []
+            self._routes = dict([*self._routes.items(), (key, routes)][-16:])
+        return routes
+
+    def _keeping(self, plan: Plan, only: Container[str]) -> Result:
+        if not _keeps(plan):
+            return results_of(plan, only)[0]
+        if (values := self._found(plan.routes)) is None:
+            with self._building:
+                if (values := self._found(plan.routes)) is None:
+                    return self._build(plan, only)
+        return results_of(replace(plan, kept=values), only)[0]
+
+    def _found(self, routes: list[Route]) -> dict | None:
+        identity = list(map(_identity, routes))
+        return next((built.values for built in self._built if built.identity == identity), None)
+
+    def _build(self, plan: Plan, only: Container[str]) -> Result:
+        executor, refs, size = plan.run.executor, dict[Hashable, object](), _size(plan)
+        older = self._built[: _MOST_KEPT - 1]
+        while older and size + sum(built.size for built in older) > executor.shared_memory:
+            older.pop()
+        self._built = older
+        [result] = results_of(replace(plan, kept=refs), only)
+        values = dict(zip(refs, executor.gather(list(refs.values())), strict=True))
+        self._built = [_Built(list(map(_identity, plan.routes)), values, size), *older]
+        return result
+
+
+def _size(plan: Plan) -> float:
+    added = (r.prepared_bytes for r in plan.routes if isinstance(r, SummaryRoute))
+    return plan.summary_bytes + sum(added) + sum(r.index_bytes for r in plan.indexed.values())
+
+
+def _keeps(plan: Plan) -> bool:
+    lasting = all(isinstance(route, SummaryRoute | IndexRoute) for route in plan.routes)
+    return lasting and plan.summaries_fit and _size(plan) <= plan.run.executor.shared_memory
+
+
+def _identity(route: Route) -> tuple:
+    """Equal for routes that build the same summary or index."""
+    own = (getattr(route, each.name) for each in fields(route) if each.name not in _OF_ONE_CALL)
+    return type(route), route.fit.identity, *own

@@ -280,3 +280,12 @@ def test_loose_rows_that_are_left_out_do_not_matter():
     train, query = train.fillna(1.0), pd.DataFrame({"x": np.arange(0, 25, 0.25)})
     options = {"features": ["x"], "bandwidth": 1.0, "weight": "w"}
     support.assert_matches_reference("cells", train, query, target="y", **options)
+
+
+def test_queries_past_the_edge_get_a_finer_grid():
+    train, inside = line(100_000, 0, 20), line(2000, 1, 20).drop(columns="y")
+    past, options = inside / 7 + 20, {"features": ["x"], "bandwidth": 1.0, "degree": 1}
+    (usual, _), (fine, done) = (outcome(train, query, **options) for query in (inside, past))
+    assert fine.routes[0].grid.error < usual.routes[0].grid.error / 100 and not done.recomputed
+    found = support.score("cells", train, past, target="y", **options)
+    assert_promise_kept(found[:20], train, past[:20], target="y", **options)

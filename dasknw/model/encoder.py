@@ -105,13 +105,14 @@ class Encoder:
         with np.errstate(invalid="ignore", over="ignore", divide="ignore"):
             for batch in batches:
                 keys, checked = self._keys(batch, self._values(batch))
+                aged = np.exp2(-self._log_ageing(checked[-1])) if self.ageing else None
                 targets = [numbers(batch[name]) for name in self.targets]
                 weight = None
                 if name := self.variables.weight:
                     weight = positive(numbers(batch[name]) / self.encoding.weight_unit)
                     checked.append(weight)
-                if self.ageing:
-                    weight = np.exp2(-self._log_ageing(batch)) * (1 if weight is None else weight)
+                if aged is not None:
+                    weight = aged if weight is None else aged * weight
                 valid = usable(checked + targets)
                 if valid is not None:
                     keys, targets = ([part[valid] for part in parts] for parts in (keys, targets))
@@ -148,18 +149,22 @@ class Encoder:
 
         return list(map(values, layout.channels))
 
-    def _log_ageing(self, batch: Columns) -> np.ndarray:
+    def _log_ageing(self, ticks: np.ndarray) -> np.ndarray:
         """Return log2 of the factor by which the latest row has aged at each of these times."""
-        assert self.ageing and self.variables.recency
-        [ticks] = values_of([self.variables.recency], batch, self.encoding.origins).values()
+        assert self.ageing
         return self.ageing[0] * (ticks - self.ageing[1])
+
+    def _ticks(self, batch: Columns) -> np.ndarray:
+        assert self.variables.recency
+        [ticks] = values_of([self.variables.recency], batch, self.encoding.origins).values()
+        return ticks
 
     def _values(self, batch: Columns) -> Values:
         values = values_of(self.geometry.all_features, batch, self.encoding.origins)
         return self.variables.metric.measurable(values)
 
     def _keys(self, batch: Columns, values: Values, gap: float = 0.0) -> tuple[list, list]:
-        """Return the key columns, and the columns in which a gap makes a row incomplete."""
+        """Return the key columns, and those in which a gap makes a row incomplete, ticks last."""
         variables, encoding = self.variables, self.encoding
         discrete = {
             f.name: f.values(batch)[f.name]
@@ -167,17 +172,19 @@ class Encoder:
             else codes(variables.labels(f.name, batch[f.name]), encoding.labels[f.name])
             for f in variables.discrete
         }
-        rest = list(variables.instants(batch, gap)) if variables.past_only else []
-        if variables.by:
-            rest.append(codes(variables.groups(batch), encoding.groups))
-        checked = [*values.values(), *discrete.values(), *rest]
-        rest = rest[2:] if variables.past_only and not self.layout.past_only else rest
+        # Where `past_only` hides nothing, only its gaps count, and the ticks may show them.
+        timed = variables.past_only and (
+            self.layout.past_only or variables.clock != variables.recency
+        )
+        instants = variables.instants(batch, gap) if timed else ()
+        group = [codes(variables.groups(batch), encoding.groups)] if variables.by else []
+        rest = [*instants * self.layout.past_only, *group]
+        checked = [*values.values(), *discrete.values(), *instants, *group]
         if self.fold:
             rest.append(numbers(batch[self.fold]))
         weighing = [discrete[feature.name] for feature in self.discrete]
-        if recency := variables.recency:
-            [ticks] = values_of([recency], batch, encoding.origins).values()
-            checked.append(ticks)
+        if variables.recency:
+            checked.append(ticks := self._ticks(batch))
             weighing += [ticks] if self.recency else []
         return self.geometry.coordinates(values, self.embedded) + weighing + rest, checked
 
@@ -196,7 +203,8 @@ class Encoder:
         keys = rows.reshape(len(live), self.layout.keys)
         steps, logs = spans if finite_differences else None, None
         if self.ageing and batches:
-            logs = np.tile(np.nan_to_num(np.hstack(list(map(self._log_ageing, batches)))), copies)
+            ticks = np.hstack(list(map(self._ticks, batches)))
+            logs = np.tile(np.nan_to_num(self._log_ageing(ticks)), copies)
         return Queries(keys, missing, unseen, live.nonzero()[0], steps, log_factors=logs)
 
     def _queries(

@@ -187,7 +187,7 @@ class Periodic(Feature):
 
     def embedded(self, *raw: np.ndarray) -> list[np.ndarray]:
         period = self.embedded_length(self.period)
-        return _on_circle(wrapped(raw[0], period) * (math.tau / period), period / math.tau)
+        return _on_circle(wrapped(raw[0], period), period, period / math.tau)
 
     @staticmethod
     def tangents(*point: Any) -> list[list[Any]]:
@@ -238,9 +238,9 @@ class Place(Feature):
             raise InputError(f"A query's latitude {name!r} is {wrong[0]:g}, outside -90 to 90.")
 
     def embedded(self, *raw: np.ndarray) -> list[np.ndarray]:
-        ring, height = _on_circle(raw[0] * _DEGREE, EARTH_RADIUS_KM)
-        ring = np.where(abs(raw[0]) == 90, _POLE_RING, ring)
-        return [*_on_circle(wrapped(raw[1], 360) * _DEGREE, ring), height]
+        ring, height = _on_circle(raw[0], 360, EARTH_RADIUS_KM)
+        ring[abs(raw[0]) == 90] = _POLE_RING
+        return [*_on_circle(wrapped(raw[1], 360), 360, ring), height]
 
     @staticmethod
     def tangents(*point: Any) -> list[list[Any]]:
@@ -350,11 +350,17 @@ def wrapped(values: np.ndarray, period: float) -> np.ndarray:
     return values - (least if least == most else np.floor(values / period)) * period
 
 
-def _on_circle(angle: np.ndarray, radius: np.ndarray | float) -> list[np.ndarray]:
+def _on_circle(values: np.ndarray, period: float, radius: np.ndarray | float) -> list[np.ndarray]:
     """Return radius * (cos, sin). The tangent of half the angle gives both, from one slow call."""
-    t = np.tan(angle / 2)
-    scale = radius / (1 + t * t)
-    return [(1 - t * t) * scale, 2 * t * scale]
+    sine = np.tan(values * (math.pi / period))
+    scale = sine * sine
+    cosine = 1 - scale
+    scale += 1  # in place, so that the arrays stay in the processor's cache
+    np.divide(radius, scale, out=scale)
+    cosine *= scale
+    sine *= scale
+    sine += sine
+    return [cosine, sine]
 
 
 def _northness(name: str) -> int:

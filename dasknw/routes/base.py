@@ -32,13 +32,17 @@ class Workload:
     lasting: bool = False  # whether an index would serve later calls too, and so is worth building
 
     @cached_property
+    def some_queries(self) -> np.ndarray:
+        queries = self.fit.encoder.queries(self.asked(), False)
+        return queries.rows[queries.live]
+
+    @cached_property
     def early_share(self) -> float:
         """The share of queries that precede some row under `past_only` or `half_life`."""
         fit, layout = self.fit, self.fit.layout
         if not (layout.past_only or layout.decays):
             return 0.0
-        queries = fit.encoder.queries(self.asked(), False)
-        rows, (instant, tick) = queries.rows[queries.live], fit.latest
+        rows, (instant, tick) = self.some_queries, fit.latest
         early = rows[:, layout.discrete[-1]] < tick if layout.decays else False
         if layout.past_only:
             early |= rows[:, layout.time] + rows[:, layout.time + 1] <= instant

@@ -23,6 +23,7 @@ class DensityEstimate:
     def __init__(self, fit: Fit, sample: Columns) -> None:
         layout, rows = fit.layout, fit.encoder.rows([sample])
         rows = rows[:: 1 + len(rows) * layout.axes // 16384]
+        self._widths, self._points = fit.widths[: layout.axes], rows[:, : layout.axes]
         squared = np.full((min(len(rows), _PROBES) or 1, len(rows) + 4 * _TRUSTED), np.inf)
         if len(rows):
             probes = rows[np.linspace(0, len(rows) - 1, len(squared)).astype(int)]
@@ -55,6 +56,15 @@ class DensityEstimate:
         counts = (self._squared <= np.square(radius)[..., None]).sum(axis=1)
         thinned = _TRUSTED * np.minimum(radius / self._near, 1) ** self.dimension
         return np.minimum(np.where(counts >= _TRUSTED, counts, thinned) / self._sampled, 1)
+
+    @np.errstate(over="ignore")
+    def outside(self, queries: np.ndarray) -> np.ndarray:
+        """Return the bandwidths from each encoded query to the box that spans 99% of the rows."""
+        if not (count := len(self._points)):
+            return np.zeros(len(queries))
+        low, high = np.sort(self._points, axis=0)[[count // 200, -1 - count // 200]]
+        gaps = np.maximum(low - queries[:, : len(low)], queries[:, : len(low)] - high)
+        return np.linalg.norm(gaps.clip(0) / self._widths, axis=1)
 
     def radius(self, share: float) -> np.ndarray:
         """Return, for each probe, the bandwidths within which that share of rows lies."""

@@ -76,3 +76,15 @@ class SummaryCosts:
         evaluating = lanes * len(work.fit.signature.terms) * (2 + self._grid.size * _MULTIPLY_ADD)
         handling = self._tables + regions * self._grid.charts * work.queries * 50
         return handling + self.translating + min(regions, 3) * evaluating + self._loose
+
+
+def past_the_edge(work: Workload) -> float:
+    """Return the cost of recomputing the queries that only a finer grid would certify.
+
+    Their mass falls faster with their distance from the rows than the series' error does.
+    """
+    distances = work.density.outside(work.some_queries)
+    share = int(np.count_nonzero((distances > 1) & (distances < 4.5))) / max(len(distances), 1)
+    share = max(share - 0.02, 0)  # some rows lie out there too
+    near = work.rows * work.density.group_share * work.density.share(pairwise.reach(work)).mean()
+    return float(share * work.queries * near / 8 * pairwise.pair(work.fit))

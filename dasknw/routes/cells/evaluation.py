@@ -76,9 +76,10 @@ def sums_from(fit: Fit, summary: Summary, queries: Queries, slab: int, slabs: in
             diagonal = math.hypot(*map(problem.width, range(len(grid.widths))))
             near = within(rows[firsts], loose, (radius + diagonal) * fit.widths)
             near |= values[firsts, MASS] < loose_weights[0] / len(loose)
-            near = near.repeat(stops - starts)
-            bounds[live[~near]] += _tail(fit, loose_weights, radius)
-            live = live[near]
+            spared, near = np.zeros(len(rows), bool), near.repeat(stops - starts)
+            spared[live], live = ~near, live[near]
+            for bound, tail in zip(bounds.T, _tail(fit, loose_weights, radius), strict=True):
+                bound += np.where(spared, tail, 0)
         sums = aged(fit, summary, rows, sums)
     if not len(loose):
         return sums

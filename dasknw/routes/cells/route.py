@@ -13,7 +13,7 @@ from dasknw.model.fit import Fit
 from dasknw.model.sums import Sums
 from dasknw.routes.base import Route, SummaryRoute, Workload
 from dasknw.routes.cells import evaluation
-from dasknw.routes.cells.costs import SummaryCosts
+from dasknw.routes.cells.costs import SummaryCosts, past_the_edge
 from dasknw.routes.cells.grid import Grid, axes_of, orders_for, widest
 from dasknw.routes.cells.locals import Locals
 from dasknw.routes.cells.summary import Decay, Summariser, Summary
@@ -52,7 +52,8 @@ class Cells(SummaryRoute):
         grids = [widest(fit, order, error, latitudes) for order in orders]
         if fit.options.route == cls.name:  # cells too fine to fill would be pruning in disguise
             grids = [grid for grid in grids if SummaryCosts(work, grid).compresses] or grids[-1:]
-        if work.queries > work.rows / 8 and not work.cached:
+        single_use = not (work.cached or work.lasting)  # so the grid may suit these very queries
+        if single_use and work.queries > work.rows / 8:
             grids += [replace(grid, least=1) for grid in grids[-2:]]
         routes = [cls._on(work, grid, shared=False) for grid in grids]
         for other in earlier:
@@ -62,6 +63,12 @@ class Cells(SummaryRoute):
                 if ((ratios >= 1) & (ratios < 8)).all():
                     routes.append(cls._on(work, other.grid, shared=True))
         best = min(routes, key=lambda route: route.cost)
+        if single_use and (wasted := past_the_edge(work)) > best.cost / 4:
+            fine = widest(fit, orders[-1], max(error / 1000, 5e-16), latitudes)
+            other = cls._on(work, replace(fine, least=best.grid.least), shared=False)
+            if other.cost + wasted / 4 < best.cost + wasted:
+                best, wasted = other, wasted / 4
+            best = replace(best, cost=best.cost + wasted)
         if work.lasting and best.regions == 1:
             rows_bytes = max(8 * work.rows * fit.layout.width, _LEAST_LOCALS_BYTES)
             room = min(rows_bytes, work.index_memory / 4)

@@ -92,5 +92,6 @@ def translations(fit: Fit, problem: Problem, zone: Zone, bands: list[int]) -> Tr
         np.array([channel.weights for channel in layout.channels], float),
         powers.astype(float),
         grid.order**axes,
+        grid.size,
         *(routine(trace, axes, grid.order) for trace in traces),
     )

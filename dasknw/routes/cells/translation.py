@@ -18,6 +18,7 @@ from dasknw.simd.compiler import (
     IndicesIn,
     Matrix,
     MatrixIn,
+    borrowing,
     compiled,
     inlined,
 )
@@ -55,6 +56,7 @@ class Translations(NamedTuple):
     powers: FloatsIn  # (channels,): of the kernel
     bounded_powers: FloatsIn
     size: int  # coefficients in a dense polynomial
+    packed: int  # and in a packed one
     translate_packed: int  # the addresses of routines
     translate: int
     evaluate: int
@@ -90,10 +92,76 @@ def _first_from(keys: np.ndarray, members: np.ndarray, count: int, level: int, l
     return low
 
 
-@inlined
-def _add_scaled(out: np.ndarray, source: np.ndarray, start: int, stop: int, factor: float) -> None:
-    for index in range(np.uint64(start), np.uint64(stop)):
-        out[index] += source[index] * factor
+@borrowing
+def _add_sources(
+    steps: Translations, level: int, band: int, layer: tuple, index: int, out: np.ndarray
+) -> bool:
+    """Sum the linked list of a layer's members from `index` on. Say if more than bounds matter."""
+    levels, links, matrices, depths, reached, envelopes, powers, bounded_powers, size = steps[:9]
+    sources, weights, cells, filled, after, offsets = layer
+    kind, log_factor, low = levels[level, :HIGH]
+    axis, bounded, matters = level - len(levels) + len(reached), len(bounded_powers), False
+    code, each = (steps.translate, size) if axis else (steps.translate_packed, steps.packed)
+    out[-bounded:] = 0
+    while index >= 0:
+        source = sources[index if level else cells[index]]
+        bounds = source[-bounded:] if level else weights[cells[index]]
+        offset, wanted, index = offsets[index], filled[index], after[index]
+        step, factor = int(offset - low) if kind == AXIS else 0, 1.0
+        if kind != AXIS and offset:
+            factor = 2 ** (log_factor * (abs(offset) if kind == ORDINAL else 1.0))
+        for i in range(bounded):
+            share = envelopes[axis, step, i] if kind == AXIS else factor ** bounded_powers[i]
+            out[i - bounded] += bounds[i] * share
+        if not wanted or (kind == AXIS and not reached[axis, step]):
+            continue  # it counts only as error
+        if not matters:
+            out[:-bounded], matters = 0, True
+        for channel in range(len(powers) * (kind != AXIS)):
+            scale, start = factor ** powers[channel], channel * steps.packed
+            for column in range(np.uint64(start), np.uint64(start + steps.packed)):
+                out[column] += source[column] * scale
+        for link in range(int(levels[level, FIRST]), int(levels[level, END])):
+            if depths[link, step]:
+                table = matrices[links[link, TABLE] + links[link, STEP] * band]
+                stream, child = at(source, each * links[link, PARENT]), links[link, CHILD]
+                matrix = at(table, len(table) // 2 + int(offset))
+                _translate(code, stream, matrix, at(out, size * child), depths[link, step])
+    return matters
+
+
+@borrowing
+def _add_values(
+    code: int,
+    polynomials: np.ndarray,
+    asked: Targets,
+    target: int,
+    local: np.ndarray,
+    values: np.ndarray,
+    sums: np.ndarray,
+) -> None:
+    """Evaluate a target's polynomials, which its bounds follow, at each of its queries."""
+    keys, _, spans, order, points, widths = asked
+    (start, stop), axes, terms = spans[target], len(widths), len(values)
+    bounded = sums.shape[1] - MASS - terms
+    for first in range(start, stop, LANES):
+        for soon in order[first + 3 * LANES : first + 4 * LANES]:  # they lie far apart
+            prefetch(at(sums, soon) + np.uint64(8 * MASS))
+            prefetch(at(sums, soon + 1) - np.uint64(8))
+            for axis in range(axes):
+                prefetch(at(points, axis) + np.uint64(8 * soon))
+        for axis in range(axes):
+            centre, scale = (keys[target, axis - axes] + 0.5) * widths[axis], 2 / widths[axis]
+            for lane in range(LANES):
+                x = points[axis, order[min(first + lane, stop - 1)]]
+                local[axis, lane] = (x - centre) * scale
+        _evaluate(code, at(polynomials), terms, at(local), at(values))
+        for lane in range(min(LANES, stop - first)):
+            out = sums[order[first + lane]]
+            for term in range(terms):
+                out[MASS + term] += values[term, lane]
+            for i in range(bounded):
+                out[i - bounded] += polynomials[i - bounded]
 
 
 @compiled
@@ -105,19 +173,13 @@ def moments_to_locals(
     If `kept` has rows, that of each target's first query gets the target's polynomials.
     """
     moments, weights, keys, ranks, sources = summary
-    levels, links, matrices, depths, reached, envelopes, powers, bounded_powers, size = steps[:9]
-    targets, bands, spans, order, points, widths = asked
-    count, axes, bounded, middle = (
-        len(levels),
-        len(widths),
-        weights.shape[1],
-        matrices.shape[1] // 2,
-    )
-    terms, packed = sums.shape[1] - MASS - bounded, moments.shape[1] // len(powers)
+    levels, size, targets, axes = steps.levels, steps.size, asked.keys, len(asked.widths)
+    count, bounded = len(levels), weights.shape[1]
+    terms = sums.shape[1] - MASS - bounded
     # Layer l holds sums over the first l key columns, each filed under one of its source cells.
     layers = [np.empty((0, 0)) for _ in range(count + 1)]
     members, sizes = np.empty((count + 1, len(keys)), np.int64), np.zeros(count + 1, np.int64)
-    sizes[0], filled = len(sources), np.ones((count + 1, len(keys)), np.int8)  # or only bounds
+    sizes[0], filled = len(sources), np.ones((count + 1, len(keys)), np.bool_)  # or only bounds
     for index, cell in enumerate(sources):
         members[0, index] = cell
     # The members in reach that share the rest of their keys form a linked list.
@@ -128,9 +190,8 @@ def moments_to_locals(
         while target and targets[target, shared] == targets[target - 1, shared]:
             shared += 1
         for level in range(shared, count):
-            kind, log_factor, low, high, turn = levels[level, :STREAMS]
-            first_link, end_link = int(levels[level, FIRST]), int(levels[level, END])
-            cells, axis, least, most, lists = members[level], level - count + axes, len(keys), -1, 0
+            kind, _, low, high, turn, streams = levels[level, :FIRST]
+            cells, least, most, lists = members[level], len(keys), -1, 0
             for image in range(-1 if turn else 0, 2 if turn else 1):
                 key = targets[target, level] + image * turn
                 start = _first_from(keys, cells, sizes[level], level, key + low)
@@ -143,76 +204,28 @@ def moments_to_locals(
                     lists += heads[rank] < 0
                     after[index], heads[rank] = heads[rank], index
                     offsets[index] = keys[cells[index], level] - key
-            length = int(levels[level, STREAMS]) * (size if kind == AXIS else packed)
             if len(layers[level + 1]) < lists:
-                row = length + bounded + -(length + bounded) % LANES
-                layers[level + 1] = _aligned(2 * lists * row).reshape((2 * lists, row))
-            before, layer, made = layers[level], layers[level + 1], 0
-            code, each = (steps.translate, size) if axis else (steps.translate_packed, packed)
+                length = int(streams) * (size if kind == AXIS else steps.packed) + bounded
+                length += -length % LANES
+                layers[level + 1] = _aligned(2 * lists * length).reshape((2 * lists, length))
+            before, outs, made = layers[level] if level else moments, layers[level + 1], 0
+            layer, band = (
+                (before, weights, cells, filled[level], after, offsets),
+                asked.bands[target],
+            )
             for rank in range(least, most + 1):
                 index, heads[rank] = heads[rank], -1
-                if index < 0:
-                    continue
-                out, members[level + 1, made], filled[level + 1, made] = (
-                    layer[made],
-                    cells[index],
-                    0,
-                )
-                out[length:] = 0
-                while index >= 0:
-                    source = before[index] if level else moments[cells[index]]
-                    bounds = before[index, -bounded:] if level else weights[cells[index]]
-                    offset, wanted, index = offsets[index], filled[level, index], after[index]
-                    step, factor = int(offset - low) if kind == AXIS else 0, 1.0
-                    if kind != AXIS and offset:
-                        factor = 2 ** (log_factor * (abs(offset) if kind == ORDINAL else 1.0))
-                    for i in range(bounded):
-                        share = (
-                            envelopes[axis, step, i]
-                            if kind == AXIS
-                            else factor ** bounded_powers[i]
-                        )
-                        out[i - bounded] += bounds[i] * share
-                    if not wanted or (kind == AXIS and not reached[axis, step]):
-                        continue  # it counts only as error
-                    if not filled[level + 1, made]:
-                        out[:length], filled[level + 1, made] = 0, 1
-                    for channel in range(len(powers) * (kind != AXIS)):
-                        start = channel * packed
-                        _add_scaled(out, source, start, start + packed, factor ** powers[channel])
-                    for link in range(first_link, end_link):
-                        if depths[link, step]:
-                            table = matrices[links[link, TABLE] + links[link, STEP] * bands[target]]
-                            stream, child = (
-                                at(source, each * links[link, PARENT]),
-                                links[link, CHILD],
-                            )
-                            matrix = at(table, middle + int(offset))
-                            _translate(
-                                code, stream, matrix, at(out, size * child), depths[link, step]
-                            )
-                made += 1
+                if index >= 0:
+                    members[level + 1, made] = cells[index]
+                    filled[level + 1, made] = _add_sources(
+                        steps, level, band, layer, index, outs[made]
+                    )
+                    made += 1
             sizes[level + 1] = made
 
-        if sizes[count] and not filled[count, 0]:
-            layers[count][0, : terms * size] = 0
-        start, stop = spans[target]
-        for index in range(kept.shape[1] * sizes[count]):
-            kept[order[start], index] = layers[count][0, index]
-        for first in range(start, stop * sizes[count], LANES):
-            for soon in order[first + 2 * LANES : first + 3 * LANES]:  # they lie far apart
-                prefetch(at(sums, soon) + np.uint64(8 * MASS))
-                for axis in range(axes):
-                    prefetch(at(points, axis) + np.uint64(8 * soon))
-            for axis in range(axes):
-                centre = (targets[target, count - axes + axis] + 0.5) * widths[axis]
-                for lane in range(LANES):
-                    x = points[axis, order[min(first + lane, stop - 1)]]
-                    local[axis, lane] = (x - centre) * (2 / widths[axis])
-            _evaluate(steps.evaluate, at(layers[count]), terms, at(local), at(values))
-            for lane in range(min(LANES, stop - first)):
-                query = order[first + lane]
-                for term in range(terms):
-                    sums[query, MASS + term] += values[term, lane]
-                for i in range(bounded):
-                    sums[query, MASS + terms + i] += layers[count][0, i - bounded]
+        if sizes[count]:
+            if not filled[count, 0]:
+                layers[count][0, : terms * size] = 0
+            for index in range(kept.shape[1]):
+                kept[asked.order[asked.spans[target, 0]], index] = layers[count][0, index]
+            _add_values(steps.evaluate, layers[count][0], asked, target, local, values, sums)

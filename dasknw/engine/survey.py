@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
 
+import numpy as np
+
 from dasknw.cache.store import Cache
 from dasknw.engine.footer_pruning import within_reach
 from dasknw.engine.reuse import Reuse
@@ -120,10 +122,10 @@ def _checked(found: TrainingStatistics | None, variables: Variables) -> Training
     for name, rows, weight in zip(
         variables.targets, found.spread.rows, found.spread.weight, strict=True
     ):
-        if not rows.any():
+        if not np.count_nonzero(rows):
             raise InputError(
                 f"No training row is left for {name!r}. Missing or infinite values: {gaps}."
             )
-        if not weight.any():
+        if not np.count_nonzero(weight):
             raise InputError(f"No training row is left for {name!r}: every sample weight is zero.")
     return found

@@ -126,12 +126,13 @@ class Encoder:
     def _channels(
         self, keys: list[np.ndarray], targets: list[np.ndarray], weight: np.ndarray | None
     ) -> list:
-        layout, (centres, units, floors) = self.layout, self.scale
+        layout, centres, floors = self.layout, self.scale.centres, self.scale.floors
+        units = self.scale.units.tolist()
         group = keys[layout.group].astype(np.intp) if layout.grouped else 0
         targets = [y if unit == 1 else y / unit for y, unit in zip(targets, units, strict=True)]
-        shifts = ((centre / unit).take(group) for centre, unit in zip(centres, units, strict=True))
         centred = [
-            y - c if np.count_nonzero(c) else y for y, c in zip(targets, shifts, strict=True)
+            y - (centre / unit).take(group) if np.count_nonzero(centre) else y
+            for y, centre, unit in zip(targets, centres, units, strict=True)
         ]
 
         def values(channel: Channel) -> np.ndarray | float:

@@ -34,42 +34,42 @@ class RowLayout:
     decays: bool = False  # the last ordinal is the column of `half_life`
     recentred: bool = False  # rows hold plain y in place of w y, and each query has its own centre
 
-    @property
+    @cached_property
     def discrete(self) -> range:
         return range(self.coordinates, self.coordinates + self.categories + self.ordinals)
 
-    @property
+    @cached_property
     def time(self) -> int:
         return self.discrete.stop
 
-    @property
+    @cached_property
     def boxed(self) -> int:
         """How many leading columns a bounding box covers."""
         return self.time + 2 * self.past_only
 
-    @property
+    @cached_property
     def group(self) -> int:
         return self.boxed
 
-    @property
+    @cached_property
     def fold(self) -> int:
         return self.group + self.grouped
 
-    @property
+    @cached_property
     def keys(self) -> int:
         """How many columns come before the channels."""
         return self.fold + self.folded
 
-    @property
+    @cached_property
     def width(self) -> int:
         return self.keys + len(self.channels)
 
-    @property
+    @cached_property
     def bounded(self) -> list[Channel]:
         """The channels whose sums have an error bound. They are positive, and bound the others."""
         return [channel for channel in self.channels if channel.magnitude or not channel.power]
 
-    @property
+    @cached_property
     def masked(self) -> bool:
         """Whether anything but distance bears on a pair's weight, groups aside."""
         return bool(self.discrete) or self.past_only or self.folded
@@ -121,12 +121,12 @@ class KernelSignature:
     def named(self) -> Kernel | None:
         return KERNELS[self.kernel] if isinstance(self.kernel, str) else None
 
-    @property
+    @cached_property
     def compact(self) -> bool:
         kernel = self.named
         return kernel is not None and (kernel.compact or (kernel.pole and self.adaptive))
 
-    @property
+    @cached_property
     def boundable(self) -> bool:
         """Whether a box bounds the weights in it. A user's function promises nothing."""
         return isinstance(self.kernel, str) and not isinstance(self.metric, UserMetric)

@@ -59,10 +59,11 @@ class Spread(_Spread):
     def deviation(self) -> np.ndarray:
         """Where its square leaves float64's range, this is only a rough lower bound."""
         with np.errstate(all="ignore"):
-            variance = self.scatter / self.weight
-            least = (self.high / 2 - self.low / 2) / np.sqrt(self.rows)
-            found = np.where((variance > 1e-300) & (variance < np.inf), np.sqrt(variance), least)
-        return np.where(self.high > self.low, found, 0)
+            found = np.sqrt(self.scatter / self.weight)
+            if np.count_nonzero(lost := ~((found > 1e-150) & (found < np.inf))):
+                found[lost] = ((self.high / 2 - self.low / 2) / np.sqrt(self.rows))[lost]
+        found[~(self.high > self.low)] = 0
+        return found
 
 
 class Covariance(NamedTuple):

@@ -1,6 +1,7 @@
 """The role and kind of each column that a regression uses, and its bandwidths."""
 
 import math
+import pickle
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -128,8 +129,9 @@ class Variables:
 
     def check_queries(self, schema: pa.Schema) -> None:
         for name in self.required:
-            if (type_ := _type(schema, name, "queries")) == self.types[name]:
+            if (at := schema.get_field_index(name)) >= 0 and schema[at].type == self.types[name]:
                 continue
+            type_ = _type(schema, name, "queries")
             ours, theirs = sort_of(self.types[name]), sort_of(type_)
             # Folder names such as store=7 read as integers, unless one of them is store=7b.
             if theirs not in (ours, "nulls") and not (
@@ -261,17 +263,19 @@ class Variables:
 
 @dataclass(frozen=True)
 class _Request:
-    key: tuple[str, bytes]
+    key: tuple[bytes, bytes]
     options: Regression = field(compare=False)
     schema: pa.Schema = field(compare=False)
 
 
 def variables_for(options: Regression, schema: pa.Schema) -> Variables:
     """Return `Variables(options, schema)`, which a loop of small fits then makes only once."""
-    if callable(options.kernel) or callable(options.metric):  # whose `repr` says too little
+    if callable(options.kernel) or callable(
+        options.metric
+    ):  # which may not pickle, or only by name
         return Variables(options, schema)
     return _variables(
-        _Request((repr(vars(options)), schema.serialize().to_pybytes()), options, schema)
+        _Request((pickle.dumps(vars(options)), schema.serialize().to_pybytes()), options, schema)
     )
 
 

@@ -26,12 +26,21 @@ def take_columns(table: Any, picks: Picks) -> dict[str, Column]:
         return {name: _column(table, name) for name in picks}
     if isinstance(table, np.ndarray):
         return {name: _column(table[:, at], name) for name, at in picks.items()}
-    return {name: _untyped_if_blank(_column(table.iloc[:, at], name)) for name, at in picks.items()}
+    if table.shape[1] <= 2 * len(picks):  # listing a column is quicker than finding it
+        columns: Any = [column for _, column in table.items()]
+    else:
+        columns = {at: table.iloc[:, at] for at in picks.values()}
+    return {name: _untyped_if_blank(_column(columns[at], name)) for name, at in picks.items()}
 
 
 def _untyped_if_blank(column: Column) -> Column:
     """pandas calls a column of gaps float, though it may stand for labels or times."""
-    blank = isinstance(column, np.ndarray) and np.isnan(column[:1]).any() and np.isnan(column).all()
+    blank = (
+        isinstance(column, np.ndarray)
+        and len(column)
+        and np.isnan(column[0])
+        and np.isnan(column).all()
+    )
     return pa.nulls(len(column)) if blank else column
 
 
@@ -41,7 +50,7 @@ def _column(values: Any, name: str) -> Column:
         return _column(_unmasked(values), name)
     if isinstance(dtype, np.dtype) and dtype.kind in "fiu":
         plain = dtype.isnative and dtype.itemsize <= 8
-        return np.asarray(values, None if plain else float)
+        return np.asarray(getattr(values, "values", values), None if plain else float)
     if isinstance(dtype, np.dtype) and dtype.kind in "Mm":
         return _numpy_times(np.asarray(values), name)
     if dtype.kind == "c":

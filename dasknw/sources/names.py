@@ -64,7 +64,7 @@ class Names:
 
 
 def _labels(table: Any) -> list[Hashable] | None:
-    return list(table.columns) if is_frame(table) else None
+    return table.columns.tolist() if is_frame(table) else None
 
 
 def _are_positions(labels: list[Hashable]) -> bool:

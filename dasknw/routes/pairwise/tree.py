@@ -34,6 +34,8 @@ def ordered(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return these positions in tree order, and nodes. Most leaves hold a `multiple` of rows."""
     layout, groups = fit.layout, fit.encoder.scale.centres.shape[1]
+    if len(positions) <= leaf and not layout.grouped:
+        return positions, np.array([[0, len(positions), 0, 0]])
     counts = np.array([len(positions)])
     if layout.grouped:
         group = rows[positions, layout.group].astype(np.int64)

@@ -40,8 +40,10 @@ def median_call(predict: Callable[[Any], Any], queries: Any, count: int) -> floa
 
 def serve(name: str, size: Size) -> Iterator[Row]:
     x, y, queries, options = data(name, size)
-    model = KernelRegressor(**options).fit(x, y)
-    first = harness.measure(lambda: model.predict(queries[:1]), least=1)
+    model = KernelRegressor(**options)
+    median_call(model.fit(x, y).predict, queries, 1)  # compiles
+    model.fit(x, y)
+    first, second = (harness.measure(lambda: model.predict(queries[:1]), least=1) for _ in range(2))
     one, batch = (median_call(model.predict, queries, count) for count in (1, BATCH))
     peer = median_call(KNeighborsRegressor(20).fit(x, y).predict, queries, 1)
     spots = queries[: 2 * harness.SPOTS]
@@ -49,7 +51,8 @@ def serve(name: str, size: Size) -> Iterator[Row]:
     yield {
         "Job": f"{name}: {len(x):,} rows",
         "First call": duration(first.seconds),
-        "Added memory": harness.megabytes(first.memory),
+        "Second, which builds": duration(second.seconds),
+        "Added memory": harness.megabytes(second.memory),
         "Error": harness.error(model.predict(spots), exact, y.std()),
         "One query": duration(one),
         "k-NN's time": duration(peer),

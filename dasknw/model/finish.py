@@ -79,7 +79,7 @@ def _fill(out: Quantities, sums: LocalSums, certify: bool) -> np.ndarray | bool:
             certify and not attempt and bool(fit.error_budget) and not fit.signature.compact
         )
         local = LocalFit(sums, degree, singular, approximate)
-        take, whole = waiting, np.bool_(degree == top)
+        take, whole = waiting, np.array(degree == top)
         if degree:
             allowed = max(fit.options.tol, 1e-8) * sums.deviation
             rounding = local.solution.rounding(sums.deviation)

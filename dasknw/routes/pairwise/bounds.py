@@ -60,7 +60,7 @@ def judge(
     charges = [missed * total for total in totals]
     masses = [sums[sum_column(signature, Term(channel))] for channel in channels]
     affordable = [
-        (charge <= _BITE * (bundle.error_budget * mass - sums[bound])) | (charge == 0)
+        (charge <= _BITE * _unspent(bundle.error_budget * mass, sums[bound])) | (charge == 0)
         for charge, mass, bound in zip(charges, masses, bounds, strict=True)
     ]
     urgency = exponent.max(-1e308)
@@ -83,6 +83,11 @@ def judge(
             sums[bound] = (most * totals[0]).fma(charges[0], sums[bound])
         verdict.lanes = urgency.like(SKIP)
     return verdict.lanes
+
+
+def _unspent(budget: Lanes, spent: Lanes) -> Lanes:
+    """Sums that began on another route may be over budget. They still skip what is negligible."""
+    return (spent > budget).select(_BITE * budget, budget - spent)
 
 
 def _smooth(bundle: QueryLanes, box: Memory) -> Mask:

@@ -104,6 +104,14 @@ def test_threads_share_one_summary(encoded):
     assert_allclose(found[0], first, rtol=0, atol=1e-7)
 
 
+def test_threads_share_the_work_of_larger_calls(monkeypatch):
+    monkeypatch.setattr(serving, "SHARED_SECONDS", 0)
+    model, many = warmed(**JOBS["neighbours"]), table(300, 2)
+    wanted = KernelRegressor(**JOBS["neighbours"]).fit(TRAIN, TRAIN.y).predict(many)
+    with ThreadPoolExecutor(4) as threads:
+        assert_allclose(list(threads.map(model.predict, [many] * 4)), [wanted] * 4, atol=1e-12)
+
+
 def test_little_is_kept_and_none_of_it_survives_a_pickle_or_a_fit():
     model = KernelRegressor(**JOBS["tree"]).fit(TRAIN, TRAIN.y)
     fresh = pickle.dumps(model)

@@ -23,6 +23,7 @@ from dasknw.sources.ranges import starts_from
 
 _TASK_SECONDS = 4.0  # long enough to hide the scheduler, short enough to lose little to a fault
 SHARED_SECONDS = 0.002  # less work than this is not worth sharing out
+LEAST_SLAB = 64  # queries
 _SLAB_QUERIES = 1 << 15  # whose working arrays stay in cache
 _STRETCH_ROWS = 1 << 17  # whose arrays the allocator reuses, where larger ones need fresh pages
 _MOST_TASKS = 20_000
@@ -67,7 +68,7 @@ class Plan:
         queries = self.queries.rows // len(self.blocks)
         shared = min(seconds / SHARED_SECONDS / 5, 16 * self.run.executor.threads)
         wanted = max(shared, seconds / _TASK_SECONDS, queries / _SLAB_QUERIES)
-        return math.ceil(min(wanted, queries / 64, self.indexed[at].most_slabs)) or 1
+        return math.ceil(min(wanted, queries / LEAST_SLAB, self.indexed[at].most_slabs)) or 1
 
     @property
     def summary_bytes(self) -> float:

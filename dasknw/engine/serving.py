@@ -5,14 +5,25 @@ which is worth an index or a summary that none of them would build for itself.
 """
 
 import itertools
+import os
 import threading
 from collections.abc import Container, Hashable
 from dataclasses import dataclass, fields, replace
+from functools import cache
 
-from dasknw.engine.plan import SHARED_SECONDS, Plan, fits_for, make_plan, routes_for, scheduled
+from dasknw.engine.plan import (
+    LEAST_SLAB,
+    SHARED_SECONDS,
+    Plan,
+    fits_for,
+    make_plan,
+    routes_for,
+    scheduled,
+)
 from dasknw.engine.run import Run
 from dasknw.engine.scoring import results_of
 from dasknw.executors.base import Executor
+from dasknw.executors.threads import Threads
 from dasknw.model.results import Result
 from dasknw.options import Regression
 from dasknw.routes.base import IndexRoute, Route, SummaryRoute
@@ -58,11 +69,13 @@ class Server:
         # Scattered queries share less work than those that the routes were priced for.
         share = (queries.rows * _ROWS_PER_QUERY / run.model.rows) ** (2 / 3)
         routes = [replace(route, cost=route.cost * share) for route in routes]
-        quick = sum(route.cost for route in routes) / 1e9 < SHARED_SECONDS
-        if (built := self._found(routes)) is not None and quick:
-            plan = scheduled(Run(run.model, run.source, _INLINE), queries, routes, [len(routes)])
-            return results_of(replace(plan, kept=built), only)[0]
-        return self._keeping(scheduled(run, queries, routes, [len(routes)]), only)
+        if (built := self._found(routes)) is None:
+            return self._keeping(scheduled(run, queries, routes, [len(routes)]), only)
+        seconds = sum(route.cost for route in routes) / 1e9
+        quick = seconds < SHARED_SECONDS or queries.rows <= LEAST_SLAB  # threads would not help
+        run = Run(run.model, run.source, _INLINE if quick else _threads(os.getpid()))
+        plan = scheduled(run, queries, routes, [len(routes)])
+        return results_of(replace(plan, kept=built), only)[0]
 
     def _lasting(self, run: Run, options: Regression, queries: Source) -> list[Route]:
         """Return the routes for few queries, or none if they would keep nothing."""
@@ -103,6 +116,12 @@ class Server:
         values = dict(zip(refs, executor.gather(list(refs.values())), strict=True))
         self._built = [_Built(list(map(_identity, plan.routes)), values, size), *older]
         return result
+
+
+@cache
+def _threads(process: int) -> Threads:
+    """New threads take milliseconds to spread over the cores. A forked process needs its own."""
+    return Threads()
 
 
 def _size(plan: Plan) -> float:

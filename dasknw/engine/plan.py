@@ -25,7 +25,7 @@ _TASK_SECONDS = 4.0  # long enough to hide the scheduler, short enough to lose l
 SHARED_SECONDS = 0.002  # less work than this is not worth sharing out
 LEAST_SLAB = 64  # queries
 _SLAB_QUERIES = 1 << 15  # whose working arrays stay in cache
-_STRETCH_ROWS = 1 << 17  # whose arrays the allocator reuses, where larger ones need fresh pages
+_STRETCH_ROWS = 1 << 18  # whose arrays the allocator reuses, where larger ones need fresh pages
 _MOST_TASKS = 20_000
 _WORKING_SHARE = 8  # a block or a batch takes this part of a thread's memory, as copies come and go
 

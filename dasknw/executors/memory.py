@@ -30,6 +30,15 @@ def memory_per_thread(limit: int, threads: int) -> int:
     return int(max(limit * USABLE_SHARE - PROCESS_BYTES, limit / 8) / threads)
 
 
+@cache
+def reuse_freed_arrays() -> None:
+    """Stop glibc from giving each batch's arrays back to the system, and faulting them in again.
+
+    It keeps up to twice the largest block that has been freed, if that was under 32 MiB.
+    """
+    bytes(30 << 20)  # whose pages are never touched
+
+
 def peak_bytes() -> int:
     """Return the most resident memory that this process has held."""
     if sys.platform == "linux":  # where getrusage would count what the parent held

@@ -10,13 +10,14 @@ from typing import Any
 from dask import system
 
 from dasknw.executors.base import Executor, Progress, Ref, Tally
-from dasknw.executors.memory import memory_limit
+from dasknw.executors.memory import memory_limit, reuse_freed_arrays
 
 
 class Threads(Executor):
     """Uses every core, with no server. Of the tasks whose inputs are ready, the earliest runs."""
 
     def __init__(self, progress: Progress | None = None) -> None:
+        reuse_freed_arrays()
         self.threads = system.CPU_COUNT  # as affinity and a container's quota allow
         self.shared_memory = memory_limit() // 3
         self._tally = Tally(progress)

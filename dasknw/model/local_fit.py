@@ -24,8 +24,8 @@ class LocalSums:
         self.fit, self.signature, self.rows, self._sums = fit, fit.signature, rows, sums.T.copy()
         self.mass, layout = self._sums[MASS], fit.layout
         self.unit, table = fit.encoder.scale.units[:, None], fit.group_table
-        if layout.grouped:
-            table = table.take(np.fmax(rows[:, layout.group], 0).astype(np.intp), 2, mode="clip")
+        if layout.grouped:  # a query with no group has no sums, so any group will do
+            table = table.take(rows[:, layout.group].astype(np.intp), 2, mode="clip")
         self.centre, self.deviation, self.low, self.high = table
         if layout.recentred:
             self.centre = rows[:, self.signature.centres :].T

@@ -97,7 +97,7 @@ def test_cells_match_the_reference_and_certify_most_queries(case):
 
 @pytest.mark.parametrize("tol", [1e-8, 1e-3])
 @pytest.mark.parametrize(
-    "case", ["globe, linear", "wider than the Earth", "date line", "wide period"]
+    "case", ["globe, linear", "wider than the Earth", "date line", "wide period", "place and hour"]
 )
 def test_the_error_bounds_hold_where_errors_cannot_cancel(case, tol):
     where, options = CASES[case]

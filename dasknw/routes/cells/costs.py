@@ -45,12 +45,12 @@ class SummaryCosts:
             self._loose += 20 * rows + work.queries * (
                 near * 3 * pairwise.pair(fit) + 800 * lonely.mean()
             )
-        rank, self._tables = 1, 1e6
+        rank, self.tables = 1, 1e6
         if grid.limit:  # each product in a place's series gains about this factor
             gain = min(3 * math.tan(math.radians(grid.limit)) / problem.axes[at].radius, 0.25)
             rank = math.ceil(math.log(grid.error) / math.log(gain))
             bands = min(self._targets ** (1 / axes) * grid.charts, 360 / grid.widths[at])
-            self._tables += (bands * 4e4 + min(bands, 12) * 4e5) * rank * len(problem.kinds)
+            self.tables += (bands * 4e4 + min(bands, 12) * 4e5) * rank * len(problem.kinds)
         # Each label is translated to every label that a query has, and then along each axis.
         labels = min(density.labels - 1, self._targets)
         self.translating, self.layer_bytes = self.count * labels * grid.size * channels * 0.5, 0.0
@@ -74,7 +74,7 @@ class SummaryCosts:
     def using(self, regions: int) -> float:
         work, lanes = self._work, self._work.queries + LANES / 2 * self._targets
         evaluating = lanes * len(work.fit.signature.terms) * (2 + self._grid.size * _MULTIPLY_ADD)
-        handling = self._tables + regions * self._grid.charts * work.queries * 50
+        handling = self.tables + regions * self._grid.charts * work.queries * 50
         return handling + self.translating + min(regions, 3) * evaluating + self._loose
 
 

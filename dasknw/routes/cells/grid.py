@@ -109,6 +109,19 @@ def lines(order: int, axes: int) -> dict[tuple[int, ...], int]:
     return dict(sorted(found.items(), key=lambda line: -line[1]))
 
 
+@cache
+def tapers(order: int, axes: int) -> np.ndarray:
+    """Return how many degrees to translate beside each set of the other axes' degrees.
+
+    There is a row for each depth, which is that number beside degrees of 0. As in `kept`, the
+    products that matter fill a ball.
+    """
+    depths, powers = np.arange(order + 1)[:, None], np.arange(order) ** 1.5
+    others = reduce(np.add.outer, [powers] * (axes - 1), np.zeros(1)).ravel()
+    room = ((depths + 1) ** 1.5 - others).clip(0) ** (2 / 3)
+    return np.minimum(np.ceil(room).astype(np.int64), depths)
+
+
 def orders_for(axes: int) -> tuple[int, ...]:
     """A higher order has wider cells. Past these, a cell's code would be slow to compile."""
     return (8, 12, 16, 20)[: 4 if axes < 3 else 6 - axes]

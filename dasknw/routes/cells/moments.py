@@ -13,7 +13,7 @@ from itertools import accumulate, groupby, product
 import numpy as np
 from numpy.polynomial.chebyshev import cheb2poly
 
-from dasknw.routes.cells.grid import QUAD, lines
+from dasknw.routes.cells.grid import QUAD, lines, tapers
 from dasknw.simd.lanes import (
     LANES,
     REGISTERS,
@@ -156,35 +156,39 @@ def add_moments(
 
 
 def translate_packed(
-    axes: int, order: int, source: Memory, matrix: Memory, out: Memory, depth: Index
+    axes: int, order: int, source: Memory, matrix: Memory, out: Memory, depths: Memory
 ) -> None:
-    """Apply the first `depth` rows of a matrix to the first axis, which becomes the last."""
-    start = 0
+    """Apply a matrix to the first axis, which becomes the last. `depths` is a row of `tapers`."""
+    start, deepest = 0, tapers(order, axes).sum(axis=0)
     for length, alike in groupby(lines(order, axes).items(), lambda line: line[1]):
-        places = [int(np.polyval([*degrees, 0], order)) for degrees, _ in alike]
+        places = [int(np.polyval([0, *degrees], order)) for degrees, _ in alike]
         for block in _blocks([order] * len(places)):
-            each = [(out + places[at], source + start + at * length, js) for at, js in block]
+            each = [
+                (out + places[at] * order, source + start + at * length, js) for at, js in block
+            ]
+            depth = depths.integer(max((places[at] for at, _ in block), key=deepest.__getitem__))
             first, end = (start + at * length + _AHEAD for at in (block[0][0], block[-1][0] + 1))
-            for soon in range(first, end, LANES) if axes > 2 else ():  # such summaries are large
-                (source + soon).prefetch()
-            _add_product(each, 1, matrix, order, depth.min(length))
+            with loop(0, depth.min(1)):
+                for soon in range(first, end, LANES) if axes > 2 else ():  # these are large
+                    (source + soon).prefetch()
+                _add_product(each, 1, matrix, order, depth.min(length))
         start += length * len(places)
 
 
 def translate(
-    axes: int, order: int, source: Memory, matrix: Memory, out: Memory, depth: Index
+    axes: int, order: int, source: Memory, matrix: Memory, out: Memory, depths: Memory
 ) -> None:
     """As `translate_packed`, from dense coefficients. So every axis has its turn."""
     rest = order ** (axes - 1)
-    height = order if order * 2 > _TOTALS else 2 * order
-    height = order if rest % height else height
-    with loop(0, rest, height) as first:
-        with loop(0, depth * (axes > 2)) as k:  # too many long strides for the hardware to follow
-            for line in range(0, height, LANES):
-                (source + (k * rest + first + 2 * height + line)).prefetch()
-        for block in _blocks([order] * min(height, rest)):
+    with loop(0, rest, order) as first:
+        with loop(0, depths.integer(first) * (axes > 2)) as k:  # the hardware follows few strides
+            for line in range(0, order, LANES):
+                (source + (k * rest + first + 2 * order + line)).prefetch()
+        for block in _blocks([order] * min(order, rest)):
             each = [(out + (first + at) * order, source + first + at, js) for at, js in block]
-            _add_product(each, rest, matrix, order, depth)
+            depth = depths.integer(first + block[0][0])
+            with loop(0, depth.min(1)):
+                _add_product(each, rest, matrix, order, depth)
 
 
 def evaluate(

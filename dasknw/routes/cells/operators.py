@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.polynomial import chebyshev
 
-from dasknw.routes.cells.grid import Axis, Grid, kept
+from dasknw.routes.cells.grid import Axis, Grid, kept, tapers
 
 Kind = tuple[int, tuple[int, ...]]  # a term's power of the kernel, and its degree along each axis
 _SPARE = 4  # further nodes, whose coefficients show what is left out
@@ -273,14 +273,14 @@ def _bounds(
 ) -> tuple[list[np.ndarray], np.ndarray, list[np.ndarray]]:
     """Choose the depths, and bound the error of each product as `errors * Π shapes[offset]`.
 
-    It has three parts: the degrees past the depth along one axis, times the whole kernel along
-    the others; the products of degrees that are not kept; and rounding.
+    It has four parts: the degrees past the depth along one axis, times the whole kernel along
+    the others; those that a taper leaves out; the products that are not kept; and rounding.
     """
     order, largest = problem.grid.order, [peak.max(axis=2) for peak in peaks]
     whole = np.prod(np.broadcast_arrays(*largest), axis=0)  # (kinds, rank)
-    greatest = [size[0, ..., :order].max(axis=2) for size in sizes]
+    greatest = [size[..., :order].max(axis=3) for size in sizes]  # (side, kinds, rank, degrees)
     errors = np.broadcast_to(~kept(order, len(sizes)), (*whole.shape, *[order] * len(sizes)))
-    for each in greatest:
+    for each, _ in greatest:
         errors = np.einsum("kri...,kri->kr...", errors, np.broadcast_to(each, errors.shape[:3]))
     errors, depths, shapes = errors + 2e-15 * whole, [], []
     for axis, (size, peak, own) in enumerate(zip(sizes, peaks, owns, strict=True)):
@@ -295,8 +295,24 @@ def _bounds(
         depths.append(depth.reshape(-1, depth.shape[2]))
         used = np.broadcast_to(depth[own], needed.shape)[..., None]
         left = np.take_along_axis(tails[0], used, -1)[..., 0] + tails[1, ..., order]
+        if len(sizes) > 1:  # the axes before this one are in the target's degrees by now
+            others = [each[int(at < axis)] for at, each in enumerate(greatest) if at != axis]
+            beside = np.take_along_axis(_tapered(others), used, 2)
+            left = left + (size[0, ..., :order] * beside).sum(axis=-1)
         errors = errors + left.max(axis=2)
-        mixed = (size[0, ..., :order] / greatest[axis][:, :, None]).max(axis=3)
+        mixed = (size[..., :order] / greatest[axis][..., None, :]).max(axis=(0, 4))
         shape = np.maximum(left / left.max(axis=2, keepdims=True), peak / largest[axis][..., None])
         shapes.append(np.maximum(shape, mixed * (len(sizes) > 1)))
     return depths, errors, shapes
+
+
+def _tapered(others: list[np.ndarray]) -> np.ndarray:
+    """Sum the products of the other axes beside which a degree is left out.
+
+    Each of those is (kinds, rank, degrees), and the result is (kinds, rank, depths, degrees).
+    """
+    order, (products, *rest) = others[0].shape[-1], np.broadcast_arrays(*others)
+    for each in rest:
+        products = (products[..., None] * each[:, :, None]).reshape(*each.shape[:2], -1)
+    degrees, taper = np.arange(order)[:, None], tapers(order, len(others) + 1)[:, None]
+    return np.tensordot(products, (taper <= degrees) & (degrees < taper[..., :1]), (2, 2))

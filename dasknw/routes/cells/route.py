@@ -80,7 +80,7 @@ class Cells(SummaryRoute):
     @classmethod
     def _on(cls, work: Workload, grid: Grid, shared: bool) -> Self:
         summary = SummaryCosts(work, grid)
-        grid = grid if shared else _split(work, grid, summary.bytes)
+        grid = grid if shared else _split(work, grid, summary)
         regions = grid.regions
         cost = summary.using(regions) + (0 if shared else summary.making(regions))
         fits = max(summary.bytes, summary.layer_bytes) / regions <= work.memory / 2
@@ -142,10 +142,11 @@ def _latitudes(work: Workload) -> tuple[float, float]:
     return 0.0, 0.0
 
 
-def _split(work: Workload, grid: Grid, held: float) -> Grid:
+def _split(work: Workload, grid: Grid, costs: SummaryCosts) -> Grid:
     """Split a summary that is too large for a worker."""
-    fit, regions = work.fit, math.ceil(held / (work.memory / 3))
-    repeated = 12 * work.rows * (work.threads - 1) ** 2 + 100 * work.queries
+    fit, held = work.fit, costs.bytes
+    regions = math.ceil(held / (work.memory / 3))
+    repeated = 12 * work.rows * (work.threads - 1) ** 2 + 100 * work.queries + costs.tables
     if work.threads > 1 and held > 1e7 + repeated and not (work.cached or work.lasting):
         regions = max(regions, 2)  # handling rows and queries again costs less than a merge
     if 1 < regions < 4 * work.threads <= 32 and not work.cached:

@@ -12,7 +12,7 @@ from dasknw.model.fit import Fit
 from dasknw.model.signature import KernelSignature
 from dasknw.model.terms import Term
 from dasknw.routes.cells import moments, operators
-from dasknw.routes.cells.grid import directions_of
+from dasknw.routes.cells.grid import directions_of, tapers
 from dasknw.routes.cells.operators import Kind, Problem, Zone
 from dasknw.routes.cells.translation import AXIS, CATEGORY, ORDINAL, Translations, aligned
 from dasknw.simd.routines import routine
@@ -93,5 +93,6 @@ def translations(fit: Fit, problem: Problem, zone: Zone, bands: list[int]) -> Tr
         powers.astype(float),
         grid.order**axes,
         grid.size,
+        tapers(grid.order, axes),
         *(routine(trace, axes, grid.order) for trace in traces),
     )

@@ -57,6 +57,7 @@ class Translations(NamedTuple):
     bounded_powers: FloatsIn
     size: int  # coefficients in a dense polynomial
     packed: int  # and in a packed one
+    tapers: IndexMatrix
     translate_packed: int  # the addresses of routines
     translate: int
     evaluate: int
@@ -126,7 +127,13 @@ def _add_sources(
                 table = matrices[links[link, TABLE] + links[link, STEP] * band]
                 stream, child = at(source, each * links[link, PARENT]), links[link, CHILD]
                 matrix = at(table, len(table) // 2 + int(offset))
-                _translate(code, stream, matrix, at(out, size * child), depths[link, step])
+                _translate(
+                    code,
+                    stream,
+                    matrix,
+                    at(out, size * child),
+                    at(steps.tapers, depths[link, step]),
+                )
     return matters
 
 

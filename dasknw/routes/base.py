@@ -13,6 +13,8 @@ from dasknw.model.fit import Fit
 from dasknw.model.sums import Sums
 from dasknw.routes.density import DensityEstimate
 
+CALL_QUERIES = 1000  # that come at a time, if the work is `lasting`
+
 
 @dataclass(frozen=True)
 class Workload:

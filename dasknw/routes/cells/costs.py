@@ -1,12 +1,14 @@
 """What a cell summary costs, in nanoseconds on one core. `benchmarks/planner.py` checks it."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
-from dasknw.routes.base import Workload
+from dasknw.routes.base import CALL_QUERIES, Workload
 from dasknw.routes.cells import evaluation, streams
 from dasknw.routes.cells.grid import LEAST_ROWS, Grid
+from dasknw.routes.cells.locals import polynomial_bytes
 from dasknw.routes.cells.moments import tile_rows
 from dasknw.routes.pairwise import costs as pairwise
 from dasknw.simd.lanes import LANES, WIDTH
@@ -29,6 +31,7 @@ class SummaryCosts:
         filled = 1 + in_group / density.labels * density.share(side * _BALL_RADIUS[axes - 1])
         dense = filled >= grid.least
         self.count, loose = rows * float((dense / filled).mean()), rows * float(1 - dense.mean())
+        self._filled = np.sort(filled * dense)[::-1]
         self.compresses = loose < rows / 2
         self._targets = work.queries * float((1 / (1 + filled * work.queries / rows)).mean())
         channels = len(fit.layout.channels)
@@ -76,6 +79,21 @@ class SummaryCosts:
         evaluating = lanes * len(work.fit.signature.terms) * (2 + self._grid.size * _MULTIPLY_ADD)
         handling = self.tables + regions * self._grid.charts * work.queries * 50
         return handling + self.translating + min(regions, 3) * evaluating + self._loose
+
+    def beyond_locals(self, room: float) -> float:
+        """Return the cost of translating, call after call, to cells whose polynomials lack room."""
+        work, grid, filled = self._work, self._grid, self._filled
+        cells = np.cumsum(work.rows / len(filled) / filled[filled > 0])
+        kept = int(np.count_nonzero(cells * polynomial_bytes(work.fit, grid) <= room)) / len(filled)
+        if grid.charts > 1:  # none is kept where both charts are needed
+            points = work.fit.encoder.unembedded().rows([work.sample])[:, grid.directions]
+            problem = evaluation.problem_of(work.fit, grid)
+            polar = evaluation.polar_cells(problem, np.floor(points / grid.widths))
+            kept *= 1 - polar.sum() / max(len(polar), 1)
+        if not (missed := int(CALL_QUERIES * (1 - kept))):
+            return 0.0
+        call = SummaryCosts(replace(work, queries=missed), grid)
+        return (call.tables + call.translating) * work.queries / CALL_QUERIES
 
 
 def past_the_edge(work: Workload) -> float:

@@ -57,7 +57,7 @@ def sums_from(fit: Fit, summary: Summary, queries: Queries, slab: int, slabs: in
         weights = _weights(summary)
         bounds = values[:, MASS + len(signature.terms) :]
         if grid.charts > 1:
-            polar = _polar(problem, targets.keys).repeat(stops - starts)
+            polar = polar_cells(problem, targets.keys).repeat(stops - starts)
             turned = _targets(fit, grid, 1, rows, np.sort(live[polar]))
             _add_chart(fit, summary, weights, 1, turned, values, slab)
             if signature.order:
@@ -98,7 +98,7 @@ def local_polynomials(fit: Fit, summary: Summary, most: int) -> tuple[np.ndarray
     own = np.argsort(-weights[:, 0], kind="stable")
     if grid.limit:
         own, keys = own[keys[own, -1 - axes] == 0], np.delete(keys, -1 - axes, axis=1)
-        own = own[~_polar(problem, keys[own])] if grid.charts > 1 else own
+        own = own[~polar_cells(problem, keys[own])] if grid.charts > 1 else own
     keys = keys[own[:most]]
     keys, each = keys[np.lexsort(keys.T[::-1])], np.arange(len(keys))
     centres = np.ascontiguousarray(((keys[:, -axes:] + 0.5) * grid.widths).T)
@@ -116,7 +116,7 @@ def _weights(summary: Summary) -> np.ndarray:
     return np.ascontiguousarray(summary.moments[:, :: summary.grid.size][:, bounded])
 
 
-def _polar(problem: operators.Problem, keys: np.ndarray) -> np.ndarray:
+def polar_cells(problem: operators.Problem, keys: np.ndarray) -> np.ndarray:
     """Flag the cells that the second chart reaches."""
     edge = problem.grid.limit / problem.grid.widths[-2] - operators.band_reach(problem)
     return abs(keys[:, -2] + 0.5) > edge - 1

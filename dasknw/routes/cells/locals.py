@@ -8,6 +8,7 @@ from dasknw.model.encoder import Queries
 from dasknw.model.fit import Fit
 from dasknw.model.sums import MASS, Sums
 from dasknw.routes.cells import charts, evaluation, moments
+from dasknw.routes.cells.grid import Grid
 from dasknw.routes.cells.summary import Summary
 from dasknw.routes.pairwise import tree
 from dasknw.routes.pairwise.accumulators import TreeWalk, leaf_size
@@ -18,12 +19,16 @@ from dasknw.simd.routines import at, caller, routine
 _evaluate = caller(moments.evaluate)
 
 
+def polynomial_bytes(fit: Fit, grid: Grid) -> int:
+    return 8 * len(fit.signature.terms) * grid.order ** len(grid.widths)
+
+
 class Locals:
     """The polynomials of a summary's fullest cells, in `room` bytes, and a tree of loose rows."""
 
     def __init__(self, fit: Fit, summary: Summary, room: float) -> None:
         self.fit, self.summary, grid = fit, summary, summary.grid
-        most = int(room / (8 * len(fit.signature.terms) * grid.order ** len(grid.widths)))
+        most = int(room / polynomial_bytes(fit, grid))
         keys, self.polynomials, self.bounds = evaluation.local_polynomials(fit, summary, most)
         self.cells = {tuple(key): number for number, key in enumerate(keys.tolist())}
         self.centres = (keys[:, -len(grid.widths) :] + 0.5) * grid.widths

@@ -69,10 +69,6 @@ class Cells(SummaryRoute):
             if other.cost + wasted / 4 < best.cost + wasted:
                 best, wasted = other, wasted / 4
             best = replace(best, cost=best.cost + wasted)
-        if work.lasting and best.regions == 1:
-            rows_bytes = max(8 * work.rows * fit.layout.width, _LEAST_LOCALS_BYTES)
-            room = min(rows_bytes, work.index_memory / 4)
-            best = replace(best, slabs=1, prepared_bytes=room)
         if early := work.early_share:
             return replace(best, cost=best.cost + max(early, 0.1) * Pruned.estimate(work))
         return best
@@ -89,8 +85,10 @@ class Cells(SummaryRoute):
             or 1
         )
         cells = int(1.5 * summary.count / regions) + 8
-        sizes = summary.bytes, regions, slabs, cells
-        return cls(work.fit, cost if fits else math.inf, "", *sizes, grid=grid)
+        room = _room_for_locals(work) if work.lasting and regions == 1 else 0
+        cost += summary.beyond_locals(room) if work.lasting else 0
+        sizes = summary.bytes, regions, 1 if room else slabs, cells
+        return cls(work.fit, cost if fits else math.inf, "", *sizes, grid=grid, prepared_bytes=room)
 
     @property
     def needs_certifying(self) -> bool:
@@ -126,6 +124,11 @@ class Cells(SummaryRoute):
         else:
             sums = evaluation.sums_from(self.fit, summary, queries, slab, self.slabs)
         return replace(sums, routes=frozenset([self.name]))
+
+
+def _room_for_locals(work: Workload) -> float:
+    rows_bytes = 8 * work.rows * work.fit.layout.width
+    return min(max(rows_bytes, _LEAST_LOCALS_BYTES), work.index_memory / 4)
 
 
 def _rows_key(fit: Fit) -> Hashable:

@@ -6,7 +6,7 @@ import numpy as np
 
 from dasknw.model import kernels
 from dasknw.model.fit import Fit
-from dasknw.routes.base import Workload
+from dasknw.routes.base import CALL_QUERIES, Workload
 from dasknw.routes.pairwise import neighbors
 from dasknw.simd.lanes import LANES, WIDTH
 
@@ -82,5 +82,6 @@ def _radius(work: Workload) -> np.ndarray:
 def blur(work: Workload, leaf: float, indexed: bool = False) -> np.ndarray:
     """Return how far the extents of a leaf and of a group of queries widen the window."""
     density, rows = work.density, work.rows if indexed else work.batch
-    lanes = density.radius(LANES / max(work.queries, 1) / density.group_share)
+    together = CALL_QUERIES if work.lasting and not work.fit.neighbors else max(work.queries, 1)
+    lanes = density.radius(LANES / together / density.group_share)
     return density.radius(leaf / rows / density.group_share) + lanes

@@ -11,6 +11,7 @@ from dasknw.model.fit import Fit
 from dasknw.model.metrics import Euclidean, Manhattan
 from dasknw.model.sums import Sums
 from dasknw.routes.base import Accumulator, IndexRoute, PairRoute, Route, Workload
+from dasknw.routes.by_label import ByLabel, unlabelled
 from dasknw.routes.multipole import chart, costs, diagonals, remainders, sources
 from dasknw.routes.multipole.evaluation import sums_from
 from dasknw.routes.pairwise import tree
@@ -23,6 +24,7 @@ class Multipole(PairRoute):
 
     @classmethod
     def serves(cls, fit: Fit) -> bool:
+        fit = unlabelled(fit)
         signature, layout, curved = fit.signature, fit.layout, fit.encoder.geometry.curved
         if not isinstance(signature.kernel, str) or not remainders.shape(signature.kernel):
             return False
@@ -35,6 +37,8 @@ class Multipole(PairRoute):
 
     @classmethod
     def priced(cls, work: Workload, earlier: Sequence[Route]) -> Any:
+        if work.fit.encoder.discrete:
+            return ByLabel.of(cls, work)
         swept = diagonals.serves(work.fit)
         estimate = costs.sweeping if swept else costs.walking
         streamed, size = cls(work.fit, estimate(work, False)), costs.index_bytes(work)

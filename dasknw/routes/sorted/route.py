@@ -15,6 +15,7 @@ from dasknw.model.kernels import LOG2_E
 from dasknw.model.metrics import Euclidean
 from dasknw.model.sums import Sums
 from dasknw.routes.base import Accumulator, IndexRoute, LogRoute, PairRoute, Route, Workload
+from dasknw.routes.by_label import ByLabel, unlabelled
 from dasknw.routes.pairwise import costs
 from dasknw.routes.sorted import doubts, moments, order, running, search, sweep
 from dasknw.routes.sorted.moments import Shape
@@ -42,10 +43,12 @@ class Sorted(IndexRoute):
 
     @classmethod
     def serves(cls, fit: Fit) -> bool:
+        if fit.encoder.discrete:  # neighbours are counted across labels
+            return not fit.signature.adaptive and cls.serves(unlabelled(fit))
         signature, layout, variables = fit.signature, fit.layout, fit.variables
         # Whatever weighs a row must be one column, which is then the first of the keys.
         lines = {*fit.encoder.geometry.features, fit.encoder.recency, variables.clock} - {None}
-        if len(lines) != 1 or layout.coordinates > 1 or fit.encoder.discrete or layout.folded:
+        if len(lines) != 1 or layout.coordinates > 1 or layout.folded:
             return False
         if not signature.named or not isinstance(variables.metric, Euclidean) or signature.vast:
             return False
@@ -59,7 +62,8 @@ class Sorted(IndexRoute):
 
     @classmethod
     def priced(cls, work: Workload, earlier: Sequence[Route]) -> Any:
-        fit = work.fit
+        if (fit := work.fit).encoder.discrete:
+            return ByLabel.of(cls, work)
         places, unit = fit.encoder.rows([work.sample])[:, 0], _width(fit)
         if fit.signature.adaptive and len(places):  # then the bandwidth says nothing of a window
             unit = float(np.ptp(np.quantile(places, [0.25, 0.75])) or np.ptp(places) or unit)

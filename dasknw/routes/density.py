@@ -13,7 +13,7 @@ from dasknw.model.columns import Columns
 from dasknw.model.fit import Fit
 from dasknw.model.metrics import Chebyshev, Manhattan, Metric
 
-_PROBES = 96
+_PROBES, _STRIDE = 96, 32
 _TRUSTED = 4  # neighbours in the sample, below which counts are extrapolated
 
 
@@ -53,7 +53,10 @@ class DensityEstimate:
 
     def share(self, radius: float | np.ndarray) -> np.ndarray:
         """Return, for each probe, the share of rows within so many bandwidths."""
-        counts = (self._squared <= np.square(radius)[..., None]).sum(axis=1)
+        squared, ends = np.square(radius)[..., None], self._squared[:, _STRIDE - 1 : -1 : _STRIDE]
+        first = (ends <= squared).sum(axis=1) * _STRIDE  # then only that stretch needs counting
+        stretch = np.minimum(first[:, None] + np.arange(_STRIDE), self._squared.shape[1] - 1)
+        counts = first + (np.take_along_axis(self._squared, stretch, 1) <= squared).sum(axis=1)
         thinned = _TRUSTED * np.minimum(radius / self._near, 1) ** self.dimension
         return np.minimum(np.where(counts >= _TRUSTED, counts, thinned) / self._sampled, 1)
 

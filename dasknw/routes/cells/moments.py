@@ -90,8 +90,8 @@ def _store_chebyshev(x: Lanes, order: int, out: Memory, stride: int) -> None:
         before, value = value, twice.fma(value, -before)
 
 
-def _store_across(x: Lanes, factors: Lanes, order: int, out: Memory) -> None:
-    """Store `factors` times T_k of one number, four degrees at a time and each four twice."""
+def _quads(x: Lanes, factors: Lanes, order: int) -> list[Lanes]:
+    """Return `factors` times T_k of one number, four degrees at a time and each four twice."""
     degrees, square, quads = np.arange(2 * QUAD) % QUAD, x * x, []
     scale = factors * (vector(degrees % 2) > 0).select(x, 1)
     for first in (0, QUAD):  # by Horner's rule in x²
@@ -102,8 +102,14 @@ def _store_across(x: Lanes, factors: Lanes, order: int, out: Memory) -> None:
     twice = square.fma(16, -16).fma(square, 2)  # T_{k+4} = 2 T_4 T_k - T_{k-4}
     while len(quads) < order // QUAD:
         quads.append(twice.fma(quads[-1], -quads[-2]))
-    for at, quad in enumerate(quads):
-        out.store(at * 2 * QUAD, quad)
+    return quads
+
+
+def _add_quads(outs: list[Memory], start: int, total: Lanes) -> None:
+    """Add part of a line, from `start` on, in which two channels take turns by fours."""
+    for lane in range(0, total.width, QUAD):
+        quad, channel = divmod((start + lane) // QUAD, 2)
+        _add(outs[channel] + quad * QUAD, total.shuffled([*range(lane, lane + QUAD)]))
 
 
 def add_moments(
@@ -113,10 +119,9 @@ def add_moments(
 
     Channels go in pairs, which share the products T_i T_j and whose lines fill whole vectors.
     """
-    degrees, lengths = zip(*lines(order, axes).items(), strict=True)
-    starts, width = [*accumulate(lengths, initial=0)], axes + channels
-    sizes = 2 * order, _TOTALS, *[order] * (axes - 1)
-    right, products, *tables = (Memory.scratch(size * _STRIDE, zeroed=False) for size in sizes)
+    size, width = sum(lines(order, axes).values()), axes + channels
+    right = Memory.scratch(2 * order * TILE, zeroed=False)
+    tables = [Memory.scratch(order * _STRIDE, zeroed=False) for _ in range(1, axes)]
     # The other axes have rows across the lanes. Lanes past `count` are never read again.
     for axis, table in enumerate(tables, 1):
         with loop(0, count) as row:
@@ -127,32 +132,47 @@ def add_moments(
     partnered.store(0, vector([0, 1]))
     with loop(0, channels, 2) as first:
         pair = first, (first + 1).min(channels - 1)  # an odd one out has a partner of zeros
+        totals = [Variable(constant(0)) for _ in range(order // QUAD)]  # all that one axis needs
         with loop(0, count) as row:
             values = tile + row * width
             one, other = (values.each(channel + axes) for channel in pair)
             other = other * partnered.each(pair[1] - first) if channels % 2 else other
             factors = (vector(range(2 * QUAD)) < QUAD).select(one, other)
-            _store_across(values.each(0), factors, order, right + row * (2 * order))
-        outs = [moments + channel * starts[-1] for channel in pair]
-        for block in _blocks([2 * length for length in lengths]):
+            for at, quad in enumerate(_quads(values.each(0), factors, order)):
+                if axes == 1:
+                    totals[at].lanes += quad
+                else:
+                    right.store(row * (2 * order) + at * LANES, quad)
+        outs = [moments + channel * size for channel in pair]
+        if axes == 1:
+            for at, total in enumerate(totals):
+                _add_quads(outs, at * LANES, total.lanes)
+        else:
+            _add_lines(order, tables, right, count, outs)
+
+
+def _add_lines(
+    order: int, tables: list[Memory], right: Memory, count: Index, outs: list[Memory]
+) -> None:
+    """Multiply the other axes' polynomials by the `_quads` of each row, and add up the rows."""
+    degrees, lengths = zip(*lines(order, 1 + len(tables)).items(), strict=True)
+    starts = [*accumulate(lengths, initial=0)]
+    products = Memory.scratch(_TOTALS * _STRIDE, zeroed=False)
+    for block in _blocks([2 * length for length in lengths]):
+        lefts = [tables[0] + degrees[line][0] * _STRIDE for line, _ in block]
+        if len(tables) > 1:
             lefts = [products + at * _STRIDE for at in range(len(block))]
-            if axes == 2:
-                lefts = [tables[0] + degrees[line][0] * _STRIDE for line, _ in block]
-            else:
-                with loop(0, count, WIDTH) as row:
-                    for left, (line, _) in zip(lefts, block, strict=True):
-                        pairs = zip(tables, degrees[line], strict=True)
-                        each = (table.load(row + k * _STRIDE, WIDTH) for table, k in pairs)
-                        left.store(row, math.prod(each, start=constant(1, WIDTH)))
-            for line, part in block:
-                for out, start in product(outs, range(part.start // 2, part.stop // 2, LANES)):
-                    (out + (starts[line] + start)).prefetch()
-            parts = [*zip(lefts, (part for _, part in block), strict=True)]
-            for at, start, total in _product(parts, 1, right, 2 * order, count):
-                for lane in range(0, total.width, QUAD):
-                    quad, channel = divmod((start + lane) // QUAD, 2)
-                    out = outs[channel] + (starts[block[at][0]] + quad * QUAD)
-                    _add(out, total.shuffled([*range(lane, lane + QUAD)]))
+            with loop(0, count, WIDTH) as row:
+                for left, (line, _) in zip(lefts, block, strict=True):
+                    pairs = zip(tables, degrees[line], strict=True)
+                    first, *rest = (table.load(row + k * _STRIDE, WIDTH) for table, k in pairs)
+                    left.store(row, math.prod(rest, start=first))
+        for line, part in block:
+            for out, start in product(outs, range(part.start // 2, part.stop // 2, LANES)):
+                (out + (starts[line] + start)).prefetch()
+        parts = [*zip(lefts, (part for _, part in block), strict=True)]
+        for at, start, total in _product(parts, 1, right, 2 * order, count):
+            _add_quads([out + starts[block[at][0]] for out in outs], start, total)
 
 
 def translate_packed(

@@ -1,15 +1,12 @@
 import json
-import logging
 import subprocess
 import sys
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from services import wait_until
 
 import dasknw
-from dasknw.batch import progress
 from dasknw.batch.publishing import open_publication
 from dasknw.cli import main
 from dasknw.cli.commands import COMMANDS
@@ -105,25 +102,6 @@ def test_a_small_job_imports_no_cluster_library(job):
     modules = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
     assert "Scored" in modules
     assert not {"distributed", "sklearn", "matplotlib", "rich"}.intersection(modules)
-
-
-def test_progress_is_plain_lines_off_a_terminal(monkeypatch, caplog):
-    monkeypatch.setattr(progress, "LINE_SECONDS", 0.01)
-    with caplog.at_level(logging.INFO, "dasknw"), progress.show_progress() as report:
-        report("Scoring", 3, 8)
-        wait_until(lambda: "Scoring: 3 of 8 tasks" in caplog.text)
-
-
-def test_progress_is_bars_on_a_terminal(monkeypatch, tmp_path):
-    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
-    monkeypatch.setenv("TERM", "xterm")
-    with (tmp_path / "terminal").open("w", encoding="utf-8") as terminal:
-        terminal.isatty = lambda: True
-        monkeypatch.setattr(sys, "stderr", terminal)
-        with progress.show_progress() as report:
-            report("Scoring", 3, 8)
-            wait_until(lambda: b"3/8" in (tmp_path / "terminal").read_bytes())
-        monkeypatch.undo()
 
 
 def test_a_second_process_is_told_that_the_output_is_taken(job, tmp_path):

@@ -27,6 +27,7 @@ from dasknw.executors.cluster import ClusterExecutor
 from dasknw.executors.connect import open_executor
 from dasknw.executors.threads import Threads
 from dasknw.options import Cluster
+from dasknw.progress.meters import listening, phase
 
 
 def on(address, **options):
@@ -68,12 +69,12 @@ def empty(scheduler):
 
 
 def test_a_tree_is_merged_in_order_with_progress(cluster):
-    seen = []
-    with on(cluster, progress=lambda *event: seen.append(event)) as executor:
+    with on(cluster) as executor, listening(lambda _: None), phase("Spelling") as meter:
+        meter.task_sizes = {"spell": 1 / 32}
         leaves = (executor.submit(str, index, stage="spell") for index in range(30))
         total = executor.reduce(operator.add, leaves)
         assert executor.gather([total, 5]) == ["".join(map(str, range(30))), 5]
-        wait_until(lambda: seen[-1] == ("spell", 30, 30))
+        wait_until(lambda: meter.done == 30 / 32)
         assert executor.threads == 2
         assert 400 << 20 < executor.memory < 800 << 20
         peaks = executor.peak_memory().values()

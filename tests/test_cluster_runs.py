@@ -10,9 +10,8 @@ from services import DaskCluster, Processes, free_port
 from support import assert_promise_kept, write_parts
 
 import dasknw
-from dasknw.batch.jobs import load_job
-from dasknw.batch.score import run_job
 from dasknw.errors import DasknwError, InputError
+from dasknw.executors.cluster import ClusterExecutor
 
 MODEL = {"target": "y", "features": ["x"], "bandwidth": 0.1}
 RANDOM = np.random.default_rng(0)
@@ -52,17 +51,24 @@ def test_bad_data_found_on_a_worker_names_its_file(job, cluster):
         dasknw.score(**job | {"train": bad}, weight="w", scheduler=cluster)
 
 
-def test_a_lost_worker_changes_nothing_and_a_lost_scheduler_leaves_the_result(job, tmp_path):
+def test_a_lost_worker_changes_nothing_and_a_lost_scheduler_leaves_the_result(
+    job, tmp_path, monkeypatch
+):
+    submit = ClusterExecutor.submit
+
     def killing(victim):
         """Run the job, and kill this process when the first task of the second stage is sent."""
         stages = set()
 
-        def progress(stage, done, total):
-            stages.add(stage)
+        def submit_and_kill(*arguments, stage=""):
+            future = submit(*arguments, stage=stage)
+            stages.update(filter(None, [stage]))
             if len(stages) == 2:
                 cluster.kill(victim)
+            return future
 
-        return run_job(load_job(**job, route="pruned", scheduler=cluster.address), progress)
+        monkeypatch.setattr(ClusterExecutor, "submit", submit_and_kill)
+        return dasknw.score(**job, route="pruned", scheduler=cluster.address)
 
     with DaskCluster(tmp_path / "cluster") as cluster:
         first, _ = cluster.add_workers(2)

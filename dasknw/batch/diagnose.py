@@ -10,6 +10,7 @@ from dasknw.batch.report import write_report
 from dasknw.batch.score import tuned
 from dasknw.diagnosis.findings import examine
 from dasknw.engine.survey import settled
+from dasknw.progress.meters import phase
 from dasknw.tuning.holdout import Holdout
 
 
@@ -28,7 +29,8 @@ def diagnose(job: JobFile = None, **options: Any) -> dict[str, Any]:
         holdout = Holdout(run, judging)
         regression, tuning, advice = tuned(run, inputs, None if aicc else holdout)
         run = settled(run, regression)
-        facts = examine(run, regression, holdout, inputs.queries)
+        with phase("Diagnosing"):
+            facts = examine(run, regression, holdout, inputs.queries)
     facts["warnings"] += advice
     facts |= describe_fit(run.model, regression)
     facts = as_json(facts | {"tuning": tuning, "options": describe_options(dated)})

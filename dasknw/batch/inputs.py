@@ -10,15 +10,14 @@ import pyarrow as pa
 
 from dasknw.batch.dates import check_freshness
 from dasknw.batch.overlap import check_overlap
-from dasknw.batch.progress import show_progress
 from dasknw.cache.store import Cache
 from dasknw.engine.run import Run
 from dasknw.engine.survey import survey
-from dasknw.executors.base import Progress
 from dasknw.executors.connect import open_executor
 from dasknw.model.columns import sort_of
 from dasknw.model.variables import Variables
 from dasknw.options import Job
+from dasknw.progress.display import show_progress
 from dasknw.report.file import check_place
 from dasknw.sources.parquet.source import ParquetSource
 from dasknw.storage.listing import list_files
@@ -64,21 +63,18 @@ class Inputs:
         return queries
 
     @contextmanager
-    def surveyed(
-        self, written: Sequence[str] = (), whole: bool = False, progress: Progress | None = None
-    ) -> Iterator[Run]:
+    def surveyed(self, written: Sequence[str] = (), whole: bool = False) -> Iterator[Run]:
         """Survey the training rows on an executor whose workers must also see `written`.
 
         `whole` keeps the rows that the job's queries cannot reach, and leaves its cache alone.
-        Progress is shown on standard error, unless `progress` takes it.
         """
         job, queries = self.job, None if whole else self.queries
         cache = Cache(job.cache, job.storage_options) if job.cache and not whole else None
         small = self.train.rows + (self.queries.rows if self.queries else 0) <= SMALL_ROWS
         paths, options = [*self.files, *written], job.storage_options
         with (
-            show_progress() as shown,
-            open_executor(job, progress or shown, paths, options, small) as executor,
+            show_progress(),
+            open_executor(job, paths, options, small) as executor,
         ):
             yield survey(self.train, job.regression, executor, cache=cache, queries=queries)
 

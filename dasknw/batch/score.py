@@ -19,7 +19,6 @@ from dasknw.engine.run import Run
 from dasknw.engine.scoring import execute
 from dasknw.engine.survey import settled
 from dasknw.errors import InputError
-from dasknw.executors.base import Progress
 from dasknw.executors.memory import peak_bytes
 from dasknw.model.results import STATUSES, Presentation
 from dasknw.options import Job, Regression
@@ -62,14 +61,14 @@ def plan(job: JobFile = None, **options: Any) -> dict[str, Any]:
     return as_json(described | fit | {"query_rows": queries.rows, "tunes": tunes})
 
 
-def run_job(job: Job, progress: Progress | None = None) -> Record:
+def run_job(job: Job) -> Record:
     """Run a job from `load_job`, and return the record of its result."""
     started, clock = dt.datetime.now(dt.UTC), _Stopwatch()
     job.require("train", "query", "output", "target", "features")
     job = on_date(job)
     inputs, queries, shown = _open(job)
     with open_publication(str(job.output), job.storage_options) as publication:
-        with inputs.surveyed([publication.staging], progress=progress) as run:
+        with inputs.surveyed([publication.staging]) as run:
             clock.lap("survey")
             regression, tuning, advice = tuned(run, inputs)
             for notice in advice:

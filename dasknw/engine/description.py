@@ -1,30 +1,15 @@
 """Describes a plan, for `dasknw plan` and for the record of a run."""
 
-from collections.abc import Callable
 from typing import Any
 
 from dasknw.engine.plan import Plan
-from dasknw.engine.scoring import keep, submit_blocks
-from dasknw.executors.base import Executor, Ref
+from dasknw.engine.scoring import count_tasks
+from dasknw.engine.shares import READ_NANOSECONDS, WRITE_NANOSECONDS
 from dasknw.routes.base import IndexRoute, LogRoute, SummaryRoute
-
-_READ_NANOSECONDS = 4  # for one value of a Parquet file; a query's are also written
-
-
-class _Counter(Executor):
-    """Counts tasks, and runs none."""
-
-    tasks = 0
-
-    def submit(self, function: Callable[..., Any], *args: Any, stage: str = "") -> Ref:
-        self.tasks += 1
-        return self.tasks
 
 
 def describe(plan: Plan) -> dict[str, Any]:
     main, run, blocks = max(plan.routes, key=lambda route: route.cost), plan.run, len(plan.blocks)
-    # Every block after the first has the same tasks as the second.
-    counts = list(submit_blocks(plan, keep, _Counter(), plan.blocks[:2]))
     summaries = [route for route in plan.routes if isinstance(route, SummaryRoute)]
     held = max((route.summary_bytes / route.regions for route in summaries), default=0)
     rows, width = run.source.rows, main.fit.layout.width
@@ -33,8 +18,8 @@ def describe(plan: Plan) -> dict[str, Any]:
     passes = sum(route.regions for route in summaries) or (
         1 if indexes else 2 if plan.logs else blocks
     )
-    read = rows * (1 + passes) + 8 * queries
-    cost = _READ_NANOSECONDS * read * width + sum(route.cost for route in plan.routes)
+    moving = READ_NANOSECONDS * rows * (1 + passes) + WRITE_NANOSECONDS * queries
+    cost = moving * width + sum(route.cost for route in plan.routes)
     batch_bytes = min(plan.batch, rows) * 8 * width
     reuse = "the survey of unchanged files"
     if not (main.fit.neighbors or isinstance(main, IndexRoute | LogRoute)):
@@ -43,7 +28,7 @@ def describe(plan: Plan) -> dict[str, Any]:
     return {
         "route": main.name,
         "reason": main.reason,
-        "tasks": counts[0] + (counts[-1] - counts[0]) * (blocks - 1),
+        "tasks": count_tasks(plan).total(),
         "blocks": blocks,
         "memory_bytes": int(indexes + 3 * (held + plan.block_bytes + batch_bytes)),
         "seconds": cost / 1e9 / run.executor.threads,

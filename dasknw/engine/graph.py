@@ -7,6 +7,7 @@ from dasknw.engine.plan import Plan
 from dasknw.engine.tasks import Assignment, Partial, States, batches
 from dasknw.executors.base import Executor, Ref
 from dasknw.model.encoder import Encoder
+from dasknw.progress.meters import part
 from dasknw.routes.base import Accumulator
 from dasknw.sources.base import Chunk
 
@@ -45,9 +46,12 @@ def accumulate(
         key = encoder.identity if len(takers) > 1 else ()
         alike.setdefault(key, (encoder, []))[1].append(accumulator)
     names = list(dict.fromkeys(n for encoder, _ in alike.values() for n in encoder.train_columns))
+    total = sum(chunk.rows for chunk in chunks) * len(takers) or 1
     for pieces in batches(chunks if takers else (), names, batch):
+        share = sum(len(piece[names[0]]) for piece in pieces) / total
         for encoder, accumulators in alike.values():
             rows = encoder.rows(pieces)
             for accumulator in accumulators:
-                accumulator.add(rows)
+                with part(share):
+                    accumulator.add(rows)
     return {at: accumulator.state for at, (_, accumulator) in takers.items()}

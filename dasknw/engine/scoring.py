@@ -1,5 +1,6 @@
 """Runs a plan: each block of queries is loaded, taken through the stages and handed to a sink."""
 
+from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 from dasknw.engine.graph import Graph
 from dasknw.engine.plan import Plan, make_plan
 from dasknw.engine.run import Run
+from dasknw.engine.shares import TaskCounter, task_sizes
 from dasknw.engine.stages import Block, Drafts, stages_of
 from dasknw.engine.tasks import READ_ROWS
 from dasknw.executors.base import Executor, Ref
@@ -15,9 +17,12 @@ from dasknw.model.encoder import Queries
 from dasknw.model.finish import columns
 from dasknw.model.results import Result
 from dasknw.options import Regression
+from dasknw.progress.meters import phase
 from dasknw.routes.base import Route
 from dasknw.sources.base import Chunk, Source
 from dasknw.sources.memory import MemorySource
+
+_SHOWN_NANOSECONDS = 5e8  # a shorter pass is not worth counting the tasks of
 
 # Takes a block's position, its chunks and each candidate's result, on the worker that holds them.
 Sink = Callable[[int, Sequence[Chunk], list[Result]], Any]
@@ -34,12 +39,23 @@ def execute(plan: Plan, sink: Sink) -> Outcome:
     run = plan.run
     # Submitting only a few blocks ahead keeps memory flat, however many queries there are.
     window = 1 + -(-run.executor.threads // plan.pair_tasks)
-    blocks = run.executor.stream(submit_blocks(plan, sink, run.executor, plan.blocks), window)
-    values, files, routes, recomputed = zip(*blocks, strict=True)
+    with phase("Scoring") as meter:
+        if meter and sum(route.cost for route in plan.routes) > _SHOWN_NANOSECONDS:
+            meter.task_sizes = task_sizes(plan, count_tasks(plan))
+        blocks = run.executor.stream(submit_blocks(plan, sink, run.executor, plan.blocks), window)
+        values, files, routes, recomputed = zip(*blocks, strict=True)
     if run.reuse:
         run.reuse.sweep()
     files_read, ran = run.files_read.union(*files), frozenset().union(*routes)
     return Outcome([value for [value] in values], files_read, ran, sum(recomputed))
+
+
+def count_tasks(plan: Plan) -> Counter[str]:
+    """Count the tasks of each stage. Every block after the first has those of the second."""
+    counter = TaskCounter()
+    counts = [counter.tasks.copy() for _ in submit_blocks(plan, keep, counter, plan.blocks[:2])]
+    later = counts[-1] - counts[0]
+    return counts[0] + Counter({stage: n * (len(plan.blocks) - 1) for stage, n in later.items()})
 
 
 def predict(

@@ -22,11 +22,13 @@ from dasknw.engine.tasks import (
 )
 from dasknw.errors import InputError
 from dasknw.executors.base import Executor
+from dasknw.model.columns import Columns
 from dasknw.model.encoding import encoding_for
 from dasknw.model.fitted import Model
 from dasknw.model.training_statistics import TrainingStatistics, describe_rows
 from dasknw.model.variables import Variables, variables_for
 from dasknw.options import Regression
+from dasknw.progress.meters import part, phase
 from dasknw.sources.base import Chunk, PrecutSource, Source
 
 
@@ -65,7 +67,10 @@ def survey(
             )
             for each in assignments
         )
-        return executor.gather([executor.reduce(Partial.merged, refs)])[0]
+        with phase("Surveying") as meter:
+            if meter:
+                meter.task_sizes = {"Surveying": 1 / len(assignments)}
+            return executor.gather([executor.reduce(Partial.merged, refs)])[0]
 
     seen = look(near)
     if len(near) < len(chunks) and not _speaks_for_all(seen.states.get(0), options):
@@ -102,11 +107,13 @@ def _speaks_for_all(near: TrainingStatistics | None, options: Regression) -> boo
 def _describe(
     chunks: Sequence[Chunk], variables: Variables, columns: Sequence[str], rows: int
 ) -> States:
-    parts = (
-        describe_rows(variables, batch, chunk.origin)
-        for chunk in chunks
-        for batch in chunk.read(columns, rows)
-    )
+    total = sum(chunk.rows for chunk in chunks) or 1
+
+    def described(batch: Columns, origin: str) -> TrainingStatistics:
+        with part(len(batch[columns[0]]) / total):
+            return describe_rows(variables, batch, origin)
+
+    parts = (described(batch, c.origin) for c in chunks for batch in c.read(columns, rows))
     first = next(parts, None)
     return (
         {}

@@ -10,6 +10,7 @@ from dasknw.cache.store import Cache
 from dasknw.executors.base import Executor, Ref
 from dasknw.model.columns import Columns
 from dasknw.model.encoding import Encoding
+from dasknw.progress.meters import part
 from dasknw.sources.base import Chunk, Source
 
 CHUNK_ROWS = 1 << 20
@@ -78,12 +79,16 @@ def _recall(
 
     def one(key: str | None, size: int) -> Partial:
         unit = tuple(islice(rest, size))
-        if key is None:
-            return _compute(work, unit, *args)
-        if (entry := cache.load(key)) and (encoding is None or encoding.grew_from(entry[0])):
+        if (
+            key
+            and (entry := cache.load(key))
+            and (encoding is None or encoding.grew_from(entry[0]))
+        ):
             return Partial(entry[1])
-        partial = _compute(work, unit, *args)
-        cache.store(key, (encoding and encoding.stamp, partial.states))
+        with part(size / len(chunks)):
+            partial = _compute(work, unit, *args)
+        if key:
+            cache.store(key, (encoding and encoding.stamp, partial.states))
         return partial
 
     return Executor().reduce(Partial.merged, (one(*entry) for entry in entries))

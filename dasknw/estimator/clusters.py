@@ -15,12 +15,12 @@ class KeptCluster:
     """It runs until nothing refers to it, or Python exits."""
 
     def __init__(self, settings: Cluster) -> None:
-        self.owner = start_local_cluster(settings.workers, settings.memory_limit, None)
+        self.owner = start_local_cluster(settings.workers, settings.memory_limit)
         weakref.finalize(self, _close, self.owner).atexit = False  # Dask closes it then
 
     def executor(self) -> ClusterExecutor:
         """Return an executor for one call. Closing it leaves the cluster running."""
-        return ClusterExecutor(self.owner.client, None, None, ExitStack())
+        return ClusterExecutor(self.owner.client, None, ExitStack())
 
 
 _running = weakref.WeakValueDictionary[tuple, KeptCluster]()

@@ -5,6 +5,7 @@ import pickle
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, Self
 
@@ -27,6 +28,7 @@ from dasknw.model.results import Presentation
 from dasknw.model.statistics import predictions_only
 from dasknw.model.variables import Variables
 from dasknw.options import Cluster, Regression
+from dasknw.progress.display import in_notebook, show_progress
 from dasknw.sources import frames
 from dasknw.sources.base import Source
 from dasknw.sources.frames import Tables, is_dask
@@ -37,6 +39,7 @@ from dasknw.sources.parquet.schemas import check_distinct
 PICKLE_FORMAT = 1  # of `__getstate__`. Every later release must read it
 SMALL_PAIRS = 4_000_000  # below this, starting threads costs more than they save
 SMALL_ROWS = 100_000  # the same, for one pass over the training rows
+_SHOWN_QUERIES = 100  # fewer are not worth a thread that shows progress
 _HERE, _PYTHON = Cluster(), sys.implementation.cache_tag
 _REBUILT = "_run", "_server", "_cluster"  # and so left out of pickles
 _ROLES = ("by", "past_only", "half_life")  # whose columns need not be features
@@ -255,7 +258,8 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             len(widths) >= len(options.features) if isinstance(widths, dict) else widths != "auto"
         )
         source: Source = MemorySource(held)
-        with self._executor(small=not lazy and given and source.rows < SMALL_ROWS) as executor:
+        small = not lazy and given and source.rows < SMALL_ROWS
+        with _progress(small or lazy), self._executor(small) as executor:
             if lazy:
                 from dasknw.executors.lazy import Lazy
                 from dasknw.sources.collections import CollectionSource
@@ -282,7 +286,9 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             return predict_lazily(self._run.model, self._run.source, options, X, picks, form)
         queries = MemorySource(frames.picked([(X, picks)]))
         rows = self._run.model.rows
-        with self._executor(rows < LEAST_ROWS and rows * queries.rows < SMALL_PAIRS) as executor:
+        small = rows < LEAST_ROWS and rows * queries.rows < SMALL_PAIRS
+        quiet = small or self._lazy or queries.rows < _SHOWN_QUERIES
+        with _progress(quiet), self._executor(small) as executor:
             if self._lazy:
                 from dasknw.executors.lazy import Lazy
 
@@ -343,6 +349,11 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
         return tags
+
+
+def _progress(quiet: object) -> AbstractContextManager[None]:
+    """An estimator is silent, except in a notebook."""
+    return nullcontext() if quiet or not in_notebook() else show_progress()
 
 
 def _frozen(options: Regression) -> dict[str, dict[str, bytes]]:

@@ -1,16 +1,14 @@
 """What every executor does: it runs tasks and counts them, and knows no statistics."""
 
 import itertools
-import threading
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, Self
 
 from dasknw.executors.memory import THREAD_BYTES, memory_limit, memory_per_thread
+from dasknw.progress.meters import is_metered, task_meter
 
 Ref = Any  # stands for a task's result, which stays where it was computed
-Progress = Callable[[str, int, int], None]  # stage, tasks done, tasks in all
 
 
 class Executor:
@@ -28,8 +26,11 @@ class Executor:
         """Run `function(*args)`, with each argument that is a `Ref` replaced by its value.
 
         Earlier tasks run first, so a tree submitted depth first holds few results at a time.
-        Tasks that name a `stage` count towards its progress.
+        The `stage` says how much the task counts in the present meter.
         """
+        if stage and is_metered():
+            with task_meter(stage):
+                return function(*args)
         return function(*args)
 
     def share(self, value: Any) -> Ref:
@@ -73,24 +74,3 @@ class Executor:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-class Tally:
-    """Counts the tasks of each stage, and tells a listener as they end."""
-
-    def __init__(self, progress: Progress | None) -> None:
-        self._progress = progress
-        self._done, self._submitted = Counter[str](), Counter[str]()
-        self._lock = threading.Lock()
-
-    def watch(self, stage: str, future: Any) -> None:
-        if not (stage and (progress := self._progress)):
-            return
-
-        def count(counter: Counter[str]) -> None:
-            with self._lock:
-                counter[stage] += 1
-                progress(stage, self._done[stage], self._submitted[stage])
-
-        count(self._submitted)
-        future.add_done_callback(lambda _: count(self._done))

@@ -16,19 +16,22 @@ from typing import Any
 
 import cloudpickle
 import dask
+from dask.typing import Key
 from dask.utils import funcname, parse_timedelta
-from distributed import Client, Future, KilledWorker, get_worker
+from distributed import Client, Future, KilledWorker, Reschedule, get_worker
 from distributed.client import ClosedClientError, FutureCancelledError
 from distributed.versions import VersionMismatchWarning
 
 from dasknw.errors import DasknwError, InputError
 from dasknw.executors import cluster_checks as checks
-from dasknw.executors.base import Executor, Progress, Ref, Tally
+from dasknw.executors.base import Executor, Ref
 from dasknw.executors.memory import THREAD_BYTES, memory_per_thread, peak_bytes
+from dasknw.progress.meters import Meter, Stopped, task_meter
 
 log = logging.getLogger("dasknw")
 
 INSPECTION_SECONDS = 0.5
+FOLLOWING_SECONDS = 2.0
 
 
 class ClusterExecutor(Executor):
@@ -37,15 +40,15 @@ class ClusterExecutor(Executor):
     def __init__(
         self,
         scheduler: str | Client,
-        progress: Progress | None,
         check: Callable | None,
         cleanup: ExitStack,
     ) -> None:
         """Each worker must pass `check`, if given, when it joins. `close` unwinds `cleanup`."""
-        self._check, self._tally = check, Tally(progress)
+        self._check, self._meters = check, dict[Key, Meter]()
         self._token, self._tickets = uuid.uuid4().hex, itertools.count()
         self._futures: weakref.WeakSet[Future] = weakref.WeakSet()
         self._checked: set[str] = set()
+        self._followed = time.monotonic()
         self._patience = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
         with cleanup:
             if isinstance(scheduler, str):
@@ -83,7 +86,9 @@ class ClusterExecutor(Executor):
         except (ClosedClientError, FutureCancelledError) as error:
             raise self._lost() from error
         self._futures.add(future)
-        self._tally.watch(stage, future)
+        if (meter := task_meter(stage)).size:
+            self._meters[future.key] = meter
+            future.add_done_callback(lambda done: self._meters.pop(done.key).reach(1))
         return future
 
     def share(self, value: Any) -> Ref:
@@ -129,10 +134,11 @@ class ClusterExecutor(Executor):
     async def _guarded(self, work: Callable[[], Awaitable[Any]]) -> Any:
         """Await `work`, inspect the workers meanwhile, and explain a failure of the cluster."""
         self._staffed = time.monotonic()
-        working = asyncio.ensure_future(work())
+        working, interrupted = asyncio.ensure_future(work()), False
         try:
             while not (await asyncio.wait([working], timeout=INSPECTION_SECONDS))[0]:
                 await self._inspect()
+                await self._follow()
             return working.result()
         except DasknwError:
             raise
@@ -146,8 +152,14 @@ class ClusterExecutor(Executor):
         except Exception:
             await self._inspect()  # a lost scheduler or an unfit new worker explains it better
             raise
+        except asyncio.CancelledError:
+            # It ends when its futures are released. Cancelled now, Dask would print a traceback.
+            working.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
+            interrupted = True
+            raise
         finally:
-            working.cancel()
+            if not interrupted:
+                working.cancel()
 
     async def _inspect(self) -> dict[str, Any]:
         """Return the workers, after checking the new ones. Raises if none has worked for long."""
@@ -170,6 +182,16 @@ class ClusterExecutor(Executor):
                 "them more memory (memory_limit, for a local cluster)."
             )
         return workers
+
+    async def _follow(self) -> None:
+        """Now and then, ask how far the running tasks have come."""
+        if self._meters and time.monotonic() - self._followed > FOLLOWING_SECONDS:
+            with suppress(OSError):  # a worker is busy, or has just died
+                asking = self.client.run(_shares_done, on_error="ignore")
+                for shares in (await asyncio.wait_for(asking, INSPECTION_SECONDS)).values():
+                    for key, share in shares:
+                        self._meters.get(key, Meter()).reach(share)
+            self._followed = time.monotonic()
 
     async def _ask(self, request: Awaitable[Any]) -> Any:
         """Await something that the cluster should answer at once."""
@@ -224,7 +246,22 @@ class _Result:
 
 def _run(versions: dict, function: Callable, args: list, slots: list, *inputs: _Result) -> _Result:
     """Run a task on a worker, with the results of earlier tasks in these slots of `args`."""
-    checks.require_versions(versions, get_worker().address)  # a new worker starts before its check
+    worker = get_worker()
+    checks.require_versions(versions, worker.address)  # a new worker starts before its check
     for slot, result in zip(slots, inputs, strict=True):
         args[slot] = result.value
-    return _Result(function(*args))
+    tasks, key = worker.state.tasks, worker.get_current_task()
+    try:
+        with _running.setdefault(key, Meter(stopped=lambda: tasks[key].state == "cancelled")):
+            return _Result(function(*args))
+    except Stopped:
+        raise Reschedule from None  # in case the scheduler has just asked for it again
+    finally:
+        _running.pop(key, None)
+
+
+_running: dict[Key, Meter] = {}  # on a worker
+
+
+def _shares_done() -> list[tuple[Key, float]]:
+    return [(key, meter.done) for key, meter in _running.copy().items()]

@@ -7,7 +7,7 @@ from typing import Any
 
 import dask
 
-from dasknw.executors.base import Executor, Progress
+from dasknw.executors.base import Executor
 from dasknw.executors.memory import memory_limit, memory_per_thread
 from dasknw.executors.threads import Threads
 from dasknw.options import Cluster
@@ -15,7 +15,6 @@ from dasknw.options import Cluster
 
 def open_executor(
     cluster: Cluster,
-    progress: Progress | None = None,
     paths: Sequence[str] = (),
     storage_options: Mapping[str, Any] | None = None,
     small: bool = False,
@@ -27,7 +26,7 @@ def open_executor(
     if cluster.workers or cluster.memory_limit:
         from dasknw.executors.local_cluster import start_local_cluster
 
-        return start_local_cluster(cluster.workers, cluster.memory_limit, progress)
+        return start_local_cluster(cluster.workers, cluster.memory_limit)
 
     scheduler = cluster.scheduler
     # A process that never imported distributed has neither a worker nor a client.
@@ -41,10 +40,8 @@ def open_executor(
         from dasknw.executors.cluster import ClusterExecutor
         from dasknw.executors.cluster_checks import worker_check
 
-        return ClusterExecutor(
-            scheduler, progress, worker_check(paths, storage_options), ExitStack()
-        )
-    return Executor() if small else Threads(progress)
+        return ClusterExecutor(scheduler, worker_check(paths, storage_options), ExitStack())
+    return Executor() if small else Threads()
 
 
 def _inside(worker: Any) -> Executor:

@@ -16,7 +16,6 @@ from dask.utils import parse_bytes
 from distributed import LocalCluster, Nanny
 
 from dasknw.errors import DasknwError
-from dasknw.executors.base import Progress
 from dasknw.executors.cluster import ClusterExecutor, log
 from dasknw.executors.memory import PROCESS_BYTES, memory_limit
 
@@ -31,9 +30,7 @@ SETTINGS = {
 }
 
 
-def start_local_cluster(
-    workers: int | None, each: str | None, progress: Progress | None
-) -> ClusterExecutor:
+def start_local_cluster(workers: int | None, each: str | None) -> ClusterExecutor:
     """Start workers with `each` of memory at most, which together fit beside this process."""
     spare = memory_limit() - PROCESS_BYTES
     asked = parse_bytes(each) if each else spare
@@ -61,7 +58,7 @@ def start_local_cluster(
         cleanup.callback(cluster.close)
         if dashboard:
             log.info("Dask dashboard: %s", cluster.dashboard_link)
-        return ClusterExecutor(cluster.scheduler_address, progress, None, cleanup)
+        return ClusterExecutor(cluster.scheduler_address, None, cleanup)
 
 
 class _Nanny(Nanny):

@@ -5,22 +5,23 @@ import itertools
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from dask import system
 
-from dasknw.executors.base import Executor, Progress, Ref, Tally
+from dasknw.executors.base import Executor, Ref
 from dasknw.executors.memory import memory_limit, reuse_freed_arrays
+from dasknw.progress.meters import Meter, task_meter
 
 
 class Threads(Executor):
     """Uses every core, with no server. Of the tasks whose inputs are ready, the earliest runs."""
 
-    def __init__(self, progress: Progress | None = None) -> None:
+    def __init__(self) -> None:
         reuse_freed_arrays()
         self.threads = system.CPU_COUNT  # as affinity and a container's quota allow
         self.shared_memory = memory_limit() // 3
-        self._tally = Tally(progress)
         self._pool = ThreadPoolExecutor(self.threads, "dasknw")
         self._ready: list[tuple[int, Future, Callable[..., Any], tuple]] = []
         self._tickets = itertools.count()
@@ -29,7 +30,7 @@ class Threads(Executor):
 
     def submit(self, function: Callable[..., Any], *args: Any, stage: str = "") -> Ref:
         future: Future = Future()
-        self._tally.watch(stage, future)
+        function = partial(_metered, task_meter(stage, lambda: self._closed), function)
         # The task is held in a list that is emptied when it is queued. Finished futures keep their
         # callbacks, which would otherwise keep its arguments in memory.
         self._release([(next(self._tickets), future, function, args)])
@@ -60,3 +61,8 @@ class Threads(Executor):
         with self._lock:
             self._closed = True
         self._pool.shutdown(cancel_futures=True)
+
+
+def _metered(meter: Meter, function: Callable[..., Any], *args: Any) -> Any:
+    with meter:
+        return function(*args)

@@ -17,6 +17,7 @@ from dasknw.model.columns import Columns, numbers, take
 from dasknw.model.results import Result, column_name
 from dasknw.model.training_statistics import describe_rows
 from dasknw.options import Regression
+from dasknw.progress.meters import guessed_part
 from dasknw.routes import ROUTES
 from dasknw.routes.base import SummaryRoute
 from dasknw.sources.memory import MemorySource
@@ -157,13 +158,22 @@ class Holdout:
             settings["fold"] = FOLD
         candidates = [candidate.model_copy(update=update) for candidate in candidates]
         run, queries = self.run, MemorySource(self.columns)
-        if not self.in_memory or self.train_rows * queries.rows < _THREADED_PAIRS:
-            return scoring.predict(run, candidates, queries, **settings)
-        # A thread for each candidate shares out the planning too, which is much of the work.
-        with Threads() as threads:
-            predict = partial(scoring.predict, run, queries=queries, **settings)
-            refs = [threads.submit(predict, [candidate]) for candidate in candidates]
-            return [result for [result] in threads.gather(refs)]
+        with guessed_part(self._share_of_tuning) as meter:
+            if not self.in_memory or self.train_rows * queries.rows < _THREADED_PAIRS:
+                return scoring.predict(run, candidates, queries, **settings)
+            if meter:
+                meter.task_sizes = {"Judging": 1 / len(candidates)}
+            # A thread for each candidate shares out the planning too, which is much of the work.
+            with Threads() as threads:
+                predict = partial(scoring.predict, run, queries=queries, **settings)
+                refs = [threads.submit(predict, [each], stage="Judging") for each in candidates]
+                return [result for [result] in threads.gather(refs)]
+
+    @property
+    def _share_of_tuning(self) -> float:
+        """About that of one pass. A search ends with a few on the table, after many on samples."""
+        whole = self.whole.model.rows
+        return max(self.train_rows / whole / (4 if whole > 10**6 else 12), 0.005)
 
     def stacked(self, result: Result, quantity: str = "prediction") -> np.ndarray:
         """Return one quantity of a result as (targets, held-out rows), like `targets`."""

@@ -10,6 +10,7 @@ from dasknw.engine.run import Run
 from dasknw.engine.survey import settled
 from dasknw.model.features import DROPPED
 from dasknw.options import Regression, Width
+from dasknw.progress.meters import phase
 from dasknw.tuning.climb import climb
 from dasknw.tuning.holdout import Holdout
 from dasknw.tuning.judge import NEGLIGIBLE, Judge
@@ -38,7 +39,8 @@ def starting_point(run: Run, options: Regression) -> Regression:
 
 def tune_options(run: Run, options: Regression, holdout: Holdout | None = None) -> Choice:
     """Choose what is "auto", or with nothing to choose just score the options as they are."""
-    choice, variables = _choice(run, options, holdout), run.model.variables
+    with phase("Tuning"):
+        choice, variables = _choice(run, options, holdout), run.model.variables
     if (
         run.model.training.skipped
         and (fuller := settled(run, choice.options)).model.rows > run.model.rows
@@ -48,7 +50,8 @@ def tune_options(run: Run, options: Regression, holdout: Holdout | None = None) 
         update = {"bandwidth": variables.spelt(options) | idle, "degree": choice.options.degree}
         options = options.model_copy(update=update)
         reasons = [n for n in choice.notices if any(f"feature {name!r}" in n for name in idle)]
-        choice = _choice(fuller, options, None)
+        with phase("Tuning again"):
+            choice = _choice(fuller, options, None)
         choice.notices.extend(reasons)
     for notice in choice.notices:
         logging.getLogger("dasknw").warning("%s", notice)

@@ -8,6 +8,7 @@ import numpy as np
 from dasknw.model.encoder import Queries
 from dasknw.model.fit import Fit
 from dasknw.model.sums import Sums
+from dasknw.progress.meters import in_slices
 from dasknw.routes.distinct import merge_identical, within
 from dasknw.routes.pairwise import bounds, equivalents, functions, products, tiles, tree, walks
 from dasknw.routes.pairwise.products import Operands
@@ -17,6 +18,7 @@ from dasknw.simd.routines import routine
 
 FEW_QUERIES = 64  # a tree over rows that are not in cache costs as much as scanning for so many
 _SLAB_BYTES = 1 << 18  # of rows, which then stay in the second-level cache
+_FIRST_PAIRS = 1 << 27  # that a first call may weigh, which shows how long the next may be
 UNSPLIT = 2**62
 
 
@@ -40,9 +42,14 @@ class InLanes:
         # Splitting costs about as much as one bundle, so a few deserve only a shallow tree.
         return tree.grow(self.fit, rows, max(least, len(rows) // (8 * len(self.bundles) ** 2)))
 
-    def run(self, walk: Callable[..., float], grown: Tree, queries: np.ndarray, *rest: Any) -> None:
-        if walk(*grown, queries, self.order, self.bundles, *rest):
-            functions.raise_failure()
+    def run(self, walk: Callable[..., float], over: tuple, queries: np.ndarray, *rest: Any) -> None:
+        """Take the bundles `over` a tree, or over rows and their nodes."""
+
+        def some(bundles: slice) -> None:
+            if walk(*over, queries, self.order, self.bundles[bundles], *rest):
+                functions.raise_failure()
+
+        in_slices(some, len(self.bundles), 1 + _FIRST_PAIRS // (LANES * len(over[0]) + 1))
 
 
 class _Summing(InLanes):
@@ -93,8 +100,7 @@ class Scan(_Summing):
         rows, queries, add = self._tiles(rows, self._operands(rows, self._budget))
         slab = max(1, _SLAB_BYTES // rows.strides[0] // tiles.TILE) * tiles.TILE
         state = self.state.values, self.fit.parameters
-        if walks.scan(rows, nodes, queries, self.order, self.bundles, *state, add, slab):
-            functions.raise_failure()
+        self.run(walks.scan, (rows, nodes), queries, *state, add, slab)
         return "direct" if queries is self.queries else "products"
 
 

@@ -21,6 +21,7 @@ from numba.extending import is_jitted
 from dasknw.errors import InputError
 from dasknw.model import probes
 from dasknw.model.kernels import UserFunction
+from dasknw.progress.meters import check_stopped
 from dasknw.simd.lanes import DOUBLE, INTEGER, LANES, Lanes, Memory, builder, constant, loop
 from dasknw.simd.routines import routine
 from dasknw.simd.tracing import Formula, mentions, trace
@@ -137,6 +138,7 @@ def _interpreted(user: UserFunction, size: int) -> Any:
     def call(pointer: Any) -> None:
         try:
             if not vars(failure):
+                check_stopped()
                 pointer[count] = probes.evaluate(probes.latest(user), pointer[:count])
         except BaseException as error:  # ctypes would only print it
             failure.error = error

@@ -1,0 +1,42 @@
+"""What share of a pass each of its tasks is, by the plan's estimates."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from dasknw.engine.plan import Plan
+from dasknw.executors.base import Executor, Ref
+
+READ_NANOSECONDS = 4  # for one value of a Parquet file
+WRITE_NANOSECONDS = 8 * READ_NANOSECONDS  # a query's values are read, and written with its results
+_BUILD_NANOSECONDS = 60  # for each row of a summary or an index
+
+
+class TaskCounter(Executor):
+    """Counts tasks by stage, and runs none."""
+
+    def __init__(self) -> None:
+        self.tasks = Counter[str]()
+
+    def submit(self, function: Callable[..., Any], *args: Any, stage: str = "") -> Ref:
+        self.tasks[stage] += 1
+
+
+def task_sizes(plan: Plan, tasks: Counter[str]) -> dict[str, float]:
+    """Return the share of one task of each stage. Most checks find nothing to do, so have none."""
+    width, cost = plan.routes[0].fit.layout.width, sum(route.cost for route in plan.routes)
+    rows, builds = plan.run.source.rows, bool(tasks["Summarising"] or tasks["Indexing"])
+    reading, building = (
+        READ_NANOSECONDS * width * rows,
+        builds * min(_BUILD_NANOSECONDS * rows, 0.9 * cost),
+    )
+    asking = (cost - building) / (1 + bool(tasks["Finding neighbours"]))
+    costs = {
+        "Summarising": reading + building,
+        "Indexing": reading + building,
+        "Finding neighbours": asking,
+        "Summing": asking + reading * (not builds),
+        "Finishing": WRITE_NANOSECONDS * width * plan.queries.rows,
+    }
+    total = sum(each for stage, each in costs.items() if tasks[stage]) or 1
+    return {stage: each / total / tasks[stage] for stage, each in costs.items() if tasks[stage]}

@@ -206,3 +206,12 @@ def test_a_feature_that_tuning_ignores_gives_back_its_rows():
     model = dasknw.KernelRegressor({"area": 1.0}).fit(X, HOMES.y)
     expected = naive.score(HOMES, X[:6], target="y", features=["area"], bandwidth=1.0)
     assert_allclose(model.predict(X[:6]), expected.prediction)
+
+
+def test_a_group_of_light_rows_is_not_called_extrapolated():
+    train = pd.DataFrame({"a": [0.0, 1.0] * 2, "y": [1.0, 2, 3, 4], "shop": list("ppqq")})
+    train["w"] = [1e6, 1e6, 1, 1]
+    query = pd.DataFrame({"a": [0.5, 0.5, 5.0], "shop": list("pqp")})
+    options = {"target": "y", "features": ["a"], "by": ["shop"], "weight": "w", "bandwidth": 1.0}
+    result = assert_matches_reference("direct", train, query, **options)
+    assert result.status.tolist() == ["ok", "ok", "extrapolated"]

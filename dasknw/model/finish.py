@@ -72,7 +72,7 @@ def _fill(out: Quantities, sums: LocalSums, certify: bool) -> np.ndarray | bool:
     fit, top = sums.fit, sums.signature.degree
     waiting, uncertified = sums.mass > 0, np.zeros(len(sums.mass), bool)
     out["kernel_mass"][:] = np.ldexp(sums.mass, sums.exponent)
-    out["status"][:] = np.where(waiting, out["kernel_mass"] < fit.faint, results.NO_SUPPORT)
+    out["status"][:] = np.where(waiting, out["kernel_mass"] < sums.faint, results.NO_SUPPORT)
     attempts = [(degree, share) for degree in range(top, 0, -1) for share in _SINGULAR]
     for attempt, (degree, singular) in enumerate([*attempts, (0, 0.0)]):
         approximate = (

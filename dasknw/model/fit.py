@@ -124,12 +124,12 @@ class Fit:
         return float((np.log(largest.max(axis=1)[wild]) - np.log(floors[wild])).max(initial=0))
 
     @cached_property
-    def faint(self) -> float:
-        """The mass of one average row three bandwidths away. Below it a query is extrapolated."""
+    def faint(self) -> np.ndarray:
+        """By group, the mass of an average row three bandwidths away. Less is extrapolated."""
+        average = self.spread.weight[0] / np.maximum(self.spread.rows[0], 1)
         if kernels.has_pole(self.signature.kernel):  # no distance is far, as there is no scale
-            return 0.0
-        rows, weight = np.add.reduce([self.spread.rows[0], self.spread.weight[0]], axis=1).tolist()
-        return weight / max(rows, 1) * kernels.value(self.signature.kernel, 3.0) * (1 - 1e-9)
+            return 0 * average
+        return average * (kernels.value(self.signature.kernel, 3.0) * (1 - 1e-9))
 
     @property
     def identity(self) -> tuple:

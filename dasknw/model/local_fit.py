@@ -23,9 +23,11 @@ class LocalSums:
     def __init__(self, fit: Fit, rows: np.ndarray, sums: np.ndarray) -> None:
         self.fit, self.signature, self.rows, self._sums = fit, fit.signature, rows, sums.T.copy()
         self.mass, layout = self._sums[MASS], fit.layout
-        self.unit, table = fit.encoder.scale.units[:, None], fit.group_table
+        self.unit, table, self.faint = fit.encoder.scale.units[:, None], fit.group_table, fit.faint
         if layout.grouped:  # a query with no group has no sums, so any group will do
-            table = table.take(rows[:, layout.group].astype(np.intp), 2, mode="clip")
+            group = rows[:, layout.group].astype(np.intp)
+            table = table.take(group, 2, mode="clip")
+            self.faint = self.faint.take(group, mode="clip")
         self.centre, self.deviation, self.low, self.high = table
         if layout.recentred:
             self.centre = rows[:, self.signature.centres :].T

@@ -22,6 +22,8 @@ def owned_columns(tables: Tables) -> dict[str, Column]:
     columns = picked(tables)
     converted = {name for table, picks in tables for name in _from_objects(table, picks)}
     borrowed = {name: column for name, column in columns.items() if name not in converted}
+    if sum(map(len, borrowed.values())) < _SHARED_VALUES:
+        return columns | {name: _copy(column) for name, column in borrowed.items()}
     plain = {name: column for name, column in borrowed.items() if isinstance(column, np.ndarray)}
     others = {name: column for name, column in borrowed.items() if name not in plain}
     return columns | _copies(plain, others)
@@ -36,9 +38,6 @@ def _from_objects(table: Any, picks: Picks) -> list[str]:
 
 
 def _copies(plain: dict[str, np.ndarray], others: dict[str, Any]) -> dict[str, Column]:
-    if sum(map(len, (plain | others).values())) < _SHARED_VALUES:
-        arrow = {name: _copy_arrow(column) for name, column in others.items()}
-        return arrow | {name: column.copy() for name, column in plain.items()}
     matrices = dict(_matrices(plain))
     outs = [np.empty(matrix.shape, matrix.dtype) for matrix in matrices.values()]
     copies = dict(zip(chain(*matrices), chain(*outs), strict=True))
@@ -50,7 +49,7 @@ def _copies(plain: dict[str, np.ndarray], others: dict[str, Any]) -> dict[str, C
                 out[:, start : start + step] = matrix[:, start : start + step]
 
     with Threads() as threads:
-        refs = [threads.submit(_copy_arrow, column) for column in others.values()]
+        refs = [threads.submit(_copy, column) for column in others.values()]
         starts = np.arange(0, max(map(len, plain.values()), default=0), step)
         refs += [threads.submit(fill, s) for s in np.array_split(starts, 4 * threads.threads)]
         return dict(zip(others, threads.gather(refs), strict=False)) | copies
@@ -72,12 +71,14 @@ def _matrices(plain: dict[str, np.ndarray]) -> Iterator[tuple[tuple[str, ...], n
         yield names, as_strided(first, (len(names), len(first)), (first.itemsize, *first.strides))
 
 
-def _copy_arrow(column: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+def _copy(column: Column) -> Column:
     """Arrow never changes an array, but it may lie in the buffer of a NumPy array."""
+    if isinstance(column, np.ndarray):
+        return column.copy()
     if isinstance(column, pa.ChunkedArray):
-        return pa.chunked_array(map(_copy_arrow, column.chunks), column.type)
+        return pa.chunked_array(map(_copy, column.chunks), column.type)
     if isinstance(column, pa.DictionaryArray):
-        parts = _copy_arrow(column.indices), _copy_arrow(column.dictionary)
+        parts = _copy(column.indices), _copy(column.dictionary)
         return pa.DictionaryArray.from_arrays(*parts, ordered=column.type.ordered, safe=False)
     return pa.concat_arrays([column])
 

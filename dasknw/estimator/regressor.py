@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Self
 
 import cloudpickle
@@ -44,6 +44,8 @@ _HERE, _PYTHON = Cluster(), sys.implementation.cache_tag
 _REBUILT = "_run", "_server", "_cluster"  # and so left out of pickles
 _ROLES = ("by", "past_only", "half_life")  # whose columns need not be features
 _NAMING = ("features", "categorical", "ordinal", "periodic", "geo", "bandwidth", *_ROLES)
+_PLAIN = str, float, int, bool, type(None)  # parameters that cannot change, and so can be keys
+_remembered = lru_cache(64, typed=True)(Regression)  # a loop of small fits checks them only once
 
 
 class KernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
@@ -245,10 +247,11 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         for name in _NAMING if columns.labels not in (None, columns.names) else ():
             if name in given and (name != "bandwidth" or hasattr(self.bandwidth, "keys")):
                 given[name] = columns.spell(given[name])
-        given.update(target=target, weight=weight)
+        plain = all(type(value) in _PLAIN for value in given.values())
+        given.update(target=tuple(target), weight=weight)
         if "features" not in given:
-            given["features"] = _default_features(columns.names, given)
-        return Regression(**given)
+            given["features"] = tuple(_default_features(columns.names, given))
+        return (_remembered if plain else Regression)(**given)
 
     def _train(
         self, lazy: Tables, held: Columns, options: Regression, targets: list[str]

@@ -195,11 +195,11 @@ class Encoder:
         sizes = [len(batch[self.query_columns[0]]) for batch in batches]
         copies, count, end = 1 + 2 * len(moves), sum(sizes), 0
         rows, spans = np.empty((copies, count, self.layout.keys)), np.empty((len(moves), count))
-        flags = np.empty((3, copies, count), bool)
+        flags = np.zeros((3, copies, count), bool)
         with np.errstate(invalid="ignore", over="ignore", divide="ignore"):
             for batch, size in zip(batches, sizes, strict=True):
                 part = slice(end, end := end + size)
-                flags[:, :, part] = self._queries(batch, moves, rows[:, part], spans[:, part])
+                self._queries(batch, moves, rows[:, part], spans[:, part], flags[:, :, part])
         missing, unseen, live = flags.reshape(3, copies * count)
         keys = rows.reshape(len(live), self.layout.keys)
         steps, logs = spans if finite_differences else None, None
@@ -214,14 +214,15 @@ class Encoder:
         steps: dict[str, tuple[float, float]],
         rows: np.ndarray,
         spans: np.ndarray,
-    ) -> np.ndarray:
-        """Fill in `rows` and `spans`. Return who is missing, unseen and live: (3, 1, queries)."""
-        variables, count = self.variables, rows.shape[1]
-        values = self._values(batch)
+        flags: np.ndarray,
+    ) -> None:
+        """Fill in `rows`, `spans` and who is missing, unseen and live: (3, copies, queries)."""
+        variables, values = self.variables, self._values(batch)
         keys, checked = self._keys(batch, values, variables.gap)
-        valid = usable(checked)
-        missing = np.zeros(count, bool) if valid is None else ~valid
-        unseen, live = np.zeros(count, bool), ~missing
+        missing, unseen, live = flags[0, 0], flags[1, 0], flags[2, 0]
+        if (valid := usable(checked)) is not None:
+            missing |= ~valid
+        np.logical_not(missing, out=live)
         for feature in (f for f in variables.discrete if not isinstance(f, Ordinal) or f.levels):
             labels = variables.labels(feature.name, batch[feature.name])
             unseen |= codes(labels, self.seen_labels[feature.name]) == -1
@@ -232,14 +233,15 @@ class Encoder:
             group = keys[self.layout.group]
             if self.seen_groups is not self.encoding.groups:
                 group = codes(variables.groups(batch), self.seen_groups)
-            stray = group == -1
-            unseen, live = unseen | stray, live & ~stray
+            unseen |= group == -1
+            live &= group != -1
         for feature in self.geometry.all_features:
             feature.check_queries(values, live)
 
         for position, column in enumerate(keys):
             rows[:, :, position] = column
         for index, (name, (step, per_unit)) in enumerate(steps.items()):
+            flags[:, 1 + 2 * index : 3 + 2 * index] = flags[:, :1]
             decays = self.recency is not None and name == self.recency.name
             last = self.layout.discrete.stop - 1
             raw = values[name] if name in values else keys[last]
@@ -252,4 +254,3 @@ class Encoder:
                     out[:, at] = column
                 if decays:
                     out[:, last] += moved - raw
-        return np.array([missing, unseen, live])[:, None]

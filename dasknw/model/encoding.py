@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from dasknw.model.columns import codes, numbers
 from dasknw.model.features import Ordinal
-from dasknw.model.scale import WILD_SPAN, Scale, scale_for
+from dasknw.model.scale import Scale, scale_for
 from dasknw.model.training_statistics import Spread, TrainingStatistics
 from dasknw.model.variables import Variables
 
@@ -66,8 +66,7 @@ class Encoding:
 
 
 def encoding_for(variables: Variables, training: TrainingStatistics) -> Encoding:
-    spread = training.spread
-    deviation, origins = spread.deviation, {}
+    spread, origins = training.spread, {}
     for feature in dict.fromkeys(filter(None, (*variables.continuous, variables.recency))):
         # A metric on raw features depends on where zero is.
         name = feature.columns[0]
@@ -76,9 +75,7 @@ def encoding_for(variables: Variables, training: TrainingStatistics) -> Encoding
         if feature.ticks_per_second or (large and pa.types.is_integer(variables.types[name])):
             ticks = feature.values(training.sample)[name]
             origins[feature.name] = round(np.median(ticks) / _EXACT_TICKS) * _EXACT_TICKS
-    scale = scale_for(spread, [numbers(training.sample[name]) for name in variables.targets])
-    varied = (deviation > 0) & (scale.floors == 0)[:, None]
-    spans = 2 * ((spread.high[varied] / 2 - spread.low[varied] / 2) / deviation[varied])
+    scale, span = scale_for(spread, [numbers(training.sample[name]) for name in variables.targets])
     mean_weight = spread.weight.sum() / spread.rows.sum() if variables.weight else 1.0
     coded = (f.name for f in variables.discrete if not isinstance(f, Ordinal))
     return Encoding(
@@ -87,7 +84,7 @@ def encoding_for(variables: Variables, training: TrainingStatistics) -> Encoding
         scale=scale,
         origins=origins,
         weight_unit=2.0 ** (64 * round(math.log2(mean_weight or 1) / 64)),
-        span=float(np.maximum.reduce(spans, initial=WILD_SPAN if any(scale.floors) else 2)),
+        span=span,
     )
 
 

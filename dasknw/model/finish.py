@@ -56,8 +56,9 @@ def finish(fit: Fit, queries: Queries, sums: Sums, certify: bool) -> Draft:
     if fit.layout.grouped and not fit.spread.rows[0].all():  # some group lacks just this target
         group = queries.rows[queries.live, fit.layout.group].astype(np.intp)
         found["status"][:, queries.live[fit.spread.rows[0, group] == 0]] = results.UNSEEN_CATEGORY
-    np.copyto(found["status"], results.MISSING_FEATURE, where=queries.missing)
-    np.copyto(found["kernel_mass"], np.nan, where=queries.missing)
+    if np.count_nonzero(queries.missing):
+        found["status"][:, queries.missing] = results.MISSING_FEATURE
+        found["kernel_mass"][:, queries.missing] = np.nan
     if not np.count_nonzero(uncertified):
         return Draft(found, sums.routes, queries.live[:0], np.empty((fit.layout.targets, 0)))
     again = queries.live[uncertified[queries.live]]
@@ -71,8 +72,8 @@ def _fill(out: Quantities, sums: LocalSums, certify: bool) -> np.ndarray | bool:
     """Write each statistic at the highest degree that is stable. Return who is not certified."""
     fit, top = sums.fit, sums.signature.degree
     waiting, uncertified = sums.mass > 0, np.zeros(len(sums.mass), bool)
-    out["kernel_mass"][:] = np.ldexp(sums.mass, sums.exponent)
-    out["status"][:] = np.where(waiting, out["kernel_mass"] < sums.faint, results.NO_SUPPORT)
+    out["kernel_mass"][:] = mass = np.ldexp(sums.mass, sums.exponent)
+    out["status"][:] = np.where(waiting, mass < sums.faint, results.NO_SUPPORT)
     attempts = [(degree, share) for degree in range(top, 0, -1) for share in _SINGULAR]
     for attempt, (degree, singular) in enumerate([*attempts, (0, 0.0)]):
         approximate = (
@@ -94,8 +95,7 @@ def _fill(out: Quantities, sums: LocalSums, certify: bool) -> np.ndarray | bool:
             uncertified |= ~certified(local, take)
         for imprecise in local.imprecise:
             uncertified |= (imprecise & take).any(axis=0)
-        waiting = waiting & ~take
-        if not np.count_nonzero(waiting):
+        if not degree or not np.count_nonzero(waiting := waiting & ~take):
             break
     return certify and uncertified
 

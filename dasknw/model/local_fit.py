@@ -12,6 +12,8 @@ from dasknw.model.solve import solve
 from dasknw.model.sums import MASS, SHIFT, bound_column, sum_column
 from dasknw.model.terms import WEIGHT, Channel, Term, monomials
 
+_NO_NOISE = np.zeros(1)
+
 
 class LocalSums:
     """The sums of a batch of queries, each divided by that query's own power of two.
@@ -79,7 +81,7 @@ class LocalFit:
 
     def __init__(self, sums: LocalSums, degree: int, singular: float, noisy: bool) -> None:
         self.fit, self.sums, self.degree, self.right = sums.fit, sums, degree, sums.right(degree)
-        noise = sums.bounds([WEIGHT])[0] if noisy else np.zeros(1)
+        noise = sums.bounds([WEIGHT])[0] if noisy else _NO_NOISE
         self.solution = solve(sums.design(degree), self.right, singular, noise)
         # A statistic adds here the queries whose values it cannot trust. They are recomputed.
         self.imprecise: list[np.ndarray] = []

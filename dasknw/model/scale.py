@@ -6,16 +6,18 @@ row also carries its magnitude, `|y - centre| + floor`, and errors are bounded i
 magnitudes within a query's own window.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from dasknw.model.training_statistics import Spread
+from dasknw.simd.compiler import Floats, FloatsIn, Matrix, StridedIn, compiled
 
-WILD_SPAN = 32.0  # stands for a wild target's range over its deviation, when errors are budgeted
-
+_WILD_SPAN = 32.0  # stands for a wild target's range over its deviation, when errors are budgeted
 _LARGEST_EXPONENT = 880  # of a summand, which leaves room for weights and for many rows
 _WILD = 128  # times the floor: a deviation beyond this hides the detail
+_GAPS = 8  # how many of the least gaps between values show their detail
 _ORDERS = 1e9  # the ratio of a one-signed target's ends from which it needs relative accuracy
 
 
@@ -41,44 +43,75 @@ class Scale(NamedTuple):
         return not (moved[deviation > 0].any() or finer[wild].any() or any(self.units != new.units))
 
 
-def scale_for(spread: Spread, samples: list[np.ndarray]) -> Scale:
-    """Choose from the targets' statistics by group, and from a sample of each target."""
-    # The point of the range nearest to 0 removes an offset, and makes no value larger than it was.
-    low, high = np.where(spread.weight > 0, [spread.low, spread.high], 0)
-    centres, largest = np.minimum(np.maximum(low, 0), high), np.maximum(-low, high)
-    units, floors = np.ones(len(samples)), np.zeros(len(samples))
-    typicals, mosts = np.maximum.reduce([spread.deviation, largest], axis=2).tolist()
-    for target, (sample, typical, most) in enumerate(zip(samples, typicals, mosts, strict=True)):
-        values, centre = sample[np.isfinite(sample)], centres[target]
-        values.sort()
-        floor = _detail(values)
-        if np.count_nonzero(centre):
-            spanning = (centre != 0) & (largest[target] / _ORDERS > abs(centre))
-            floor = min(floor, abs(centre).min(initial=np.inf, where=spanning) / 100)
-        if floor < typical / _WILD:
-            typical = floors[target] = max(floor, 1e-300)
-            if len(centre) == 1 and len(values) >= 10:
-                centre[:] = _offset(values, centre[0])
+def scale_for(spread: Spread, samples: list[np.ndarray]) -> tuple[Scale, float]:
+    """Choose from the targets' statistics by group, and from a sample of each target.
+
+    Also return `Encoding.span`.
+    """
+    centres, units, floors, spans = np.zeros(spread.rows.shape), [], [], []
+    for target, sample in enumerate(samples):
+        typical, most, floor, span = _centre(
+            target, spread.low, spread.high, spread.deviation, centres
+        )
+        floor = min(floor, _detail(values := np.sort(sample), np.empty(_GAPS)))
+        if wild := floor < typical / _WILD:
+            typical, span = max(floor, 1e-300), _WILD_SPAN
+            values = values[np.isfinite(values)]
+            if len(centres[target]) == 1 and len(values) >= 10:
+                centres[target] = _offset(values, centres[target, 0])
+        unit = 1.0
         if not 1e-60 < most < 1e60 and typical:
             exponent = max(np.log2(typical), np.log2(most) - _LARGEST_EXPONENT + 16)
-            units[target] = 2.0 ** (32 * np.clip(np.round(exponent / 32), -31, 31))
-    return Scale(centres, units, floors)
+            unit = 2.0 ** (32 * np.clip(np.round(exponent / 32), -31, 31))
+        units.append(unit)
+        floors.append(typical if wild else 0.0)
+        spans.append(span)
+    return Scale(centres, np.array(units), np.array(floors)), max(spans)
 
 
-def _detail(values: np.ndarray) -> float:
+@compiled
+def _centre(
+    target: int, lows: StridedIn, highs: StridedIn, deviations: StridedIn, centres: Matrix
+) -> tuple[float, float, float, float]:
+    """Fill in a target's centres, and return four extremes over its groups.
+
+    They are the greatest deviation and magnitude, the least floor of a group that spans many
+    orders of magnitude, and the greatest range in deviations.
+    """
+    typical, most, floor, span = 0.0, 0.0, math.inf, 2.0
+    for group in range(centres.shape[1]):
+        at = target, group
+        low, high, deviation = lows[at], highs[at], deviations[at]
+        if low <= high:  # the group has rows that weigh something
+            # The point of the range nearest to 0 removes an offset, and makes no value larger.
+            centres[at] = centre = min(max(low, 0.0), high)
+            typical, most = max(typical, deviation), max(most, max(-low, high))
+            if 0 < abs(centre) < max(-low, high) / _ORDERS:
+                floor = min(floor, abs(centre) / 100)
+            if deviation > 0:
+                span = max(span, 2 * ((high / 2 - low / 2) / deviation))
+    return typical, most, floor, span
+
+
+@compiled
+def _detail(values: FloatsIn, least: Floats) -> float:
     """Estimate half the deviation of the densest part of sorted values, from their least gaps.
 
     Among n values of deviation s, the k-th least gap is about 4 s k / n². Ties and differences
-    of mere rounding do not count.
+    of mere rounding do not count. `least` is room for those gaps, in order.
     """
-    halves = values * 0.5  # or the gaps could overflow
-    gaps = halves[1:] - halves[:-1]
-    gaps = gaps[gaps > 1e-15 * abs(values[1:])]
-    if not len(gaps):
-        return np.inf
-    rank = min(1 + len(gaps) // 8, 8)
-    gaps.partition(rank - 1)
-    return float(gaps[rank - 1]) * ((len(gaps) + 1) ** 2 / rank / 4)
+    count = 0
+    for rank in range(_GAPS):
+        least[rank] = math.inf
+    for at in range(1, len(values)):
+        gap = values[at] / 2 - values[at - 1] / 2  # a whole gap could overflow
+        if 1e-15 * abs(values[at]) < gap < math.inf:
+            count += 1
+            if gap < least[_GAPS - 1]:
+                for rank in range(_GAPS):
+                    least[rank], gap = min(least[rank], gap), max(least[rank], gap)
+    rank = min(1 + count // 8, _GAPS)
+    return least[rank - 1] * ((count + 1.0) * (count + 1.0) / rank / 4)
 
 
 def _offset(values: np.ndarray, centre: float) -> float:

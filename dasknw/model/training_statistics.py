@@ -13,9 +13,11 @@ from dasknw.errors import InputError
 from dasknw.model.columns import Columns, concatenated, factorised, take
 from dasknw.model.features import Feature
 from dasknw.model.variables import Variables
+from dasknw.simd.compiler import FloatsIn, IndicesIn, Matrix, StridedIn, compiled
 
 SAMPLE_ROWS = 2048  # evenly spaced rows, from which the planner estimates costs
 _GOLDEN = (5**0.5 - 1) / 2
+_INFINITY, _MAGNITUDE = 0x7FF << 52, 2**63 - 1  # the bits of a float64, and all but its sign
 
 
 class _Spread(NamedTuple):
@@ -58,12 +60,27 @@ class Spread(_Spread):
     @cached_property
     def deviation(self) -> np.ndarray:
         """Where its square leaves float64's range, this is only a rough lower bound."""
-        with np.errstate(all="ignore"):
-            found = np.sqrt(self.scatter / self.weight)
-            if np.count_nonzero(lost := ~((found > 1e-150) & (found < np.inf))):
-                found[lost] = ((self.high / 2 - self.low / 2) / np.sqrt(self.rows))[lost]
-        found[~(self.high > self.low)] = 0
+        found = np.zeros(self.rows.shape)
+        _deviations(self.rows, self.weight, self.scatter, self.low, self.high, found)
         return found
+
+
+@compiled
+def _deviations(
+    rows: StridedIn,
+    weight: StridedIn,
+    scatter: StridedIn,
+    low: StridedIn,
+    high: StridedIn,
+    out: Matrix,
+) -> None:
+    for target in range(len(out)):
+        for group in range(out.shape[1]):
+            at = target, group
+            if high[at] > low[at]:
+                out[at] = math.sqrt(scatter[at] / weight[at])
+                if not 1e-150 < out[at] < math.inf:
+                    out[at] = (high[at] / 2 - low[at] / 2) / math.sqrt(rows[at])
 
 
 class Covariance(NamedTuple):
@@ -213,10 +230,20 @@ def describe_rows(variables: Variables, batch: Columns, file: str) -> TrainingSt
 
 
 def _range(values: np.ndarray) -> tuple[float, float]:
-    """NaN or infinite if any value is, so clean columns need no other check."""
-    if not len(values):
-        return math.inf, -math.inf
-    return float(np.minimum.reduce(values)), float(np.maximum.reduce(values))
+    """An end is NaN or infinite if any value is, so clean columns need no other check."""
+    return _ends(np.ascontiguousarray(values).view(np.int64))
+
+
+@compiled
+def _ends(floats: IndicesIn) -> tuple[float, float]:
+    """Compare floats by their bits, which vectorises and puts NaN beyond the infinities."""
+    low, high = _INFINITY, ~_INFINITY
+    for at in range(len(floats)):
+        # Negative floats count down as their bits count up.
+        key = floats[at] ^ (floats[at] >> 63 & _MAGNITUDE)
+        low, high = min(low, key), max(high, key)
+    low, high = low ^ (low >> 63 & _MAGNITUDE), high ^ (high >> 63 & _MAGNITUDE)
+    return np.int64(low).view(np.float64), np.int64(high).view(np.float64)
 
 
 def _step(values: np.ndarray) -> int:
@@ -229,20 +256,26 @@ def _step(values: np.ndarray) -> int:
 
 def _is_binary(values: np.ndarray) -> bool:
     """The first few values settle it for nearly every other target."""
-    if any(math.isfinite(value) and value not in (0, 1) for value in values[:64].tolist()):
+    if any(math.isfinite(value) and value not in (0, 1) for value in values[:16].tolist()):
         return False
     return not (np.isfinite(values) & (values != 0) & (values != 1)).any()
 
 
-@np.errstate(over="ignore", invalid="ignore")
 def _plain_spread(targets: list[tuple[np.ndarray, tuple[float, float]]]) -> Spread:
     """The usual case, several times quicker than pooling rows."""
-    found = []
-    for y, ends in targets:
-        mean = np.add.reduce(y) / len(y)
-        centred = y - mean
-        found.append((len(y), len(y), mean, np.einsum("i,i", centred, centred), *ends))
+    found = [(len(y), len(y), *_mean_and_scatter(y), *ends) for y, ends in targets]
     return Spread(*np.array(found).T[:, :, None])
+
+
+@compiled
+def _mean_and_scatter(y: FloatsIn) -> tuple[float, float]:
+    """One pass. Sums about the first value lose at most a factor of `len(y)` to cancellation."""
+    first, total, squares = y[0], 0.0, 0.0
+    for at in range(len(y)):
+        total += y[at] - first
+        squares += (y[at] - first) * (y[at] - first)
+    offset = total / len(y)
+    return first + offset, squares - offset * total
 
 
 @np.errstate(over="ignore", invalid="ignore")

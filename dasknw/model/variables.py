@@ -47,6 +47,7 @@ class Variables:
         self.roles, self.query_columns = roles(options), options.query_columns
         self.types = {name: _type(schema, name, "training data") for name in options.train_columns}
         fields = {name: schema.field(name) for name in options.train_columns}
+        self._query_schema = pa.schema([fields[name] for name in self.query_columns])
         # A row with a date or a pandas Period belongs to that whole day or period.
         self._periods = {
             name: "D" if pa.types.is_date(self.types[name]) else note(fields[name], "period")
@@ -128,10 +129,11 @@ class Variables:
             )
 
     def check_queries(self, schema: pa.Schema) -> None:
+        if schema.equals(self._query_schema):
+            return
         for name in self.required:
-            if (at := schema.get_field_index(name)) >= 0 and schema[at].type == self.types[name]:
+            if (type_ := _type(schema, name, "queries")) == self.types[name]:
                 continue
-            type_ = _type(schema, name, "queries")
             ours, theirs = sort_of(self.types[name]), sort_of(type_)
             # Folder names such as store=7 read as integers, unless one of them is store=7b.
             if theirs not in (ours, "nulls") and not (

@@ -31,6 +31,7 @@ IndexMatrix = Annotated[np.ndarray, numba.int64[:, ::1]]
 # Arrays that came from another worker or from a cache may be read-only.
 FloatsIn = Annotated[np.ndarray, numba.types.Array(numba.float64, 1, "C", readonly=True)]
 MatrixIn = Annotated[np.ndarray, numba.types.Array(numba.float64, 2, "C", readonly=True)]
+StridedIn = Annotated[np.ndarray, numba.types.Array(numba.float64, 2, "A", readonly=True)]
 IndicesIn = Annotated[np.ndarray, numba.types.Array(numba.int64, 1, "C", readonly=True)]
 
 Parameters = ParamSpec("Parameters")

@@ -49,6 +49,8 @@ class MemorySource(Source):
 
     @cached_property
     def schema(self) -> pa.Schema:
+        if all(isinstance(column, np.ndarray) for column in self._columns.values()):
+            return _plain_schema(*[(name, column.dtype) for name, column in self._columns.items()])
         return pa.schema([_field(name, column) for name, column in self._columns.items()])
 
     def chunks(self, rows: int) -> Sequence[MemoryChunk]:
@@ -64,14 +66,14 @@ def noted(array: pa.Array, key: str, value: str) -> pa.Array:
     return pa.opaque(array.type, value, key).wrap_array(array)
 
 
-@lru_cache(1024)
-def _plain_field(name: str, dtype: np.dtype) -> pa.Field:
-    return pa.field(name, pa.from_numpy_dtype(dtype))
+@lru_cache(64)
+def _plain_schema(*columns: tuple[str, np.dtype]) -> pa.Schema:
+    return pa.schema([(name, pa.from_numpy_dtype(dtype)) for name, dtype in columns])
 
 
 def _field(name: str, column: Column) -> pa.Field:
     if isinstance(column, np.ndarray):
-        return _plain_field(name, column.dtype)
+        return pa.field(name, pa.from_numpy_dtype(column.dtype))
     type_ = column.type
     if isinstance(type_, pa.OpaqueType) and type_.vendor_name in _NOTES:
         return pa.field(name, type_.storage_type, metadata={type_.vendor_name: type_.type_name})

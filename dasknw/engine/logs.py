@@ -41,7 +41,7 @@ def sums(graph: Graph, label: str, at: int, queries: Ref) -> Iterator[Ref]:
 def _rows(route: LogRoute, chunks: Sequence[Chunk]) -> Iterator[Any]:
     encoder = route.fit.encoder
     names = list(dict.fromkeys(encoder.train_columns))
-    return map(encoder.rows, batches(chunks, names, READ_ROWS))
+    return (encoder.rows(each, by_column=True) for each in batches(chunks, names, READ_ROWS))
 
 
 def _pasts(chunks: Sequence[Chunk], routes: list[LogRoute], at: int) -> Partial:

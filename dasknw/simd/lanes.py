@@ -86,6 +86,9 @@ class Index(Traced):
         emit, limit = builder.get(), self.like(other).value
         return Index(emit.select(emit.icmp_signed("<", self.value, limit), self.value, limit))
 
+    def nonzero(self) -> Mask:
+        return Mask(builder.get().icmp_signed("!=", self.value, self.like(0).value))
+
     def as_bits_of_floats(self) -> "Lanes":
         return Lanes(
             builder.get().bitcast(self.value, ir.VectorType(DOUBLE, self.value.type.count))
@@ -234,6 +237,10 @@ class Memory:
         """Read an element that holds an int64."""
         emit = builder.get()
         return Index(emit.load(emit.bitcast((self + offset).pointer, INTEGER.as_pointer())))
+
+    def address(self, offset: Index | int) -> "Memory":
+        """Read an element that holds the address of other floats."""
+        return Memory(builder.get().inttoptr(self.integer(offset).value, DOUBLE.as_pointer()))
 
     def store_integer(self, offset: Index | int, value: Index | int) -> None:
         emit = builder.get()

@@ -9,6 +9,10 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
+from dasknw.model.fit import Fit
+from dasknw.model.kernels import LOG2_E
 from dasknw.model.signature import KernelSignature
 from dasknw.model.sums import NO_SHIFT, SHIFT
 from dasknw.routes.sorted.pieces import COEFFICIENTS, SIGN, START, columns, pieces_of
@@ -19,6 +23,8 @@ from dasknw.simd.powers import exp2
 # over a raw unit, and then the power of the decay in each channel.
 PER_UNIT, PER_WIDTH, UNIT, RATE, WEIGHTS = range(5)
 FARTHEST = 1e9  # units. No power of it overflows, and a farther row is in no window
+NO_ROW = -math.inf  # the anchor of a state that has none yet
+EVENT = 3  # addresses: of a state, and then of a row and 0, or of a query and its sums
 
 
 class Shape(NamedTuple):
@@ -47,6 +53,20 @@ class Shape(NamedTuple):
     @property
     def size(self) -> int:
         return 1 + self.powers * self.padded
+
+
+def bandwidth(fit: Fit) -> float:
+    return float(fit.widths[0]) if fit.layout.coordinates else 1.0
+
+
+def parameters_for(fit: Fit, unit: float = 0.0) -> np.ndarray:
+    """The `unit` of z is in raw units. By default it is the bandwidth."""
+    shape, width = Shape.of(fit.signature), bandwidth(fit)
+    unit, rate = unit or width, sum(fit.log_factors)
+    rate -= LOG2_E / width * fit.layout.axes * (fit.signature.kernel == "exponential")
+    weights = [channel.weights for channel in fit.layout.channels]
+    weights += [0] * (shape.padded - shape.channels)
+    return np.array([1 / unit, 1 / width, unit / width, rate, *weights])
 
 
 class _Channels:
@@ -180,3 +200,23 @@ def add_to_sums(
         place = pieces.forms.index(form) * shape.padded + signature.layout.channels.index(channel)
         value = found.load(place, 1)
         sums.store(at, sums.load(at, 1) + (value * offset**form.power if form.power else value))
+
+
+def replay(
+    signature: KernelSignature, events: Memory, count: Index, table: Memory, parameters: Memory
+) -> None:
+    """In the order given, add each row to its state, and answer each query from its state."""
+    shape, anchor = Shape.of(signature), Memory.scratch(1)
+    with loop(0, count * EVENT, EVENT) as first:
+        state, point, sums = (events.address(first + at) for at in range(EVENT))
+        latest, place, asks = (
+            state.load(0, 1),
+            point.load(0, 1),
+            events.integer(first + 2).nonzero(),
+        )
+        with when(asks & (latest > NO_ROW).any()):
+            add_to_sums(signature, state, point, sums, table, parameters)
+        with when(~asks):
+            state.store(0, (latest > NO_ROW).select(latest, place))
+            anchor.store(0, latest.max(place))
+            add_rows(shape, state, anchor, point, count.like(1), parameters)

@@ -11,14 +11,13 @@ import numpy as np
 
 from dasknw.model.encoder import Queries
 from dasknw.model.fit import Fit
-from dasknw.model.kernels import LOG2_E
 from dasknw.model.metrics import Euclidean
 from dasknw.model.sums import Sums
 from dasknw.routes.base import Accumulator, IndexRoute, LogRoute, PairRoute, Route, Workload
 from dasknw.routes.by_label import ByLabel, unlabelled
 from dasknw.routes.pairwise import costs
 from dasknw.routes.sorted import doubts, moments, order, running, search, sweep
-from dasknw.routes.sorted.moments import Shape
+from dasknw.routes.sorted.moments import Shape, bandwidth
 from dasknw.routes.sorted.pieces import pieces_of
 from dasknw.simd.routines import routine
 
@@ -64,7 +63,7 @@ class Sorted(IndexRoute):
     def priced(cls, work: Workload, earlier: Sequence[Route]) -> Any:
         if (fit := work.fit).encoder.discrete:
             return ByLabel.of(cls, work)
-        places, unit = fit.encoder.rows([work.sample])[:, 0], _width(fit)
+        places, unit = fit.encoder.rows([work.sample])[:, 0], bandwidth(fit)
         if fit.signature.adaptive and len(places):  # then the bandwidth says nothing of a window
             unit = float(np.ptp(np.quantile(places, [0.25, 0.75])) or np.ptp(places) or unit)
         sorting = cls._sorting(work, earlier, places, unit)
@@ -108,12 +107,12 @@ class Sorted(IndexRoute):
         for part, live in self._shares(index, queries):
             where = part.tree.rows, part.starts, part.groups.start, order.Keys.of(fit)
             asked, own = queries.rows.take(live, axis=0), np.empty((len(live), 2))
-            search.set_windows(*where, asked, fit.neighbor_counts, _width(fit), own)
+            search.set_windows(*where, asked, fit.neighbor_counts, bandwidth(fit), own)
             found.view(complex)[live] = own.view(complex)  # moves both columns at once
         return found
 
     def sums(self, index: Sequence[Part], queries: Queries, settles: bool = True) -> Sums:
-        fit, pieces, width = self.fit, pieces_of(self.fit.signature), _width(self.fit)
+        fit, pieces, width = self.fit, pieces_of(self.fit.signature), bandwidth(self.fit)
         sums = Sums.empty(fit.signature, len(queries.rows))
         rounds = pieces.coefficients[:, [form.bound for form in pieces.forms]].any()
         spans = np.zeros((len(queries.rows) * settles * (rounds or fit.signature.adaptive), 3))
@@ -206,15 +205,14 @@ class _Running(LogRoute):
 
     def past(self, batches: Iterable[np.ndarray]) -> running.Past:
         nobody = self.fit.encoder.queries([], False)
-        taker = running.Sweep(self.fit, self._code, nobody, running.Past.empty(self.fit))
+        taker = running.Sweep(self.fit, nobody, running.Past.empty(self.fit))
         for rows in batches:
             taker.add(rows)
         return taker.past
 
     def checkpoints(self, pasts: list[running.Past]) -> list[running.Past]:
         """Each holds the rows up to the end of a stretch, and that stretch's `earliest`."""
-        code = self._code
-        joined = accumulate(pasts, lambda so_far, past: so_far.joined(past, code))
+        joined = accumulate(pasts, lambda so_far, past: so_far.joined(past, self.fit))
         return [
             so_far._replace(earliest=past.earliest)
             for so_far, past in zip(joined, pasts, strict=True)
@@ -231,25 +229,17 @@ class _Running(LogRoute):
         past = checkpoints[passed - 1] if passed - 1 in stretches else running.Past.empty(fit)
         rest = range(max(passed, stretches.start), stretches.stop)
         needed = [at for at in rest if running.before(checkpoints[at].earliest, ends[1])]
-        return running.Sweep(fit, self._code, queries, past), needed
-
-    @property
-    def _code(self) -> sweep.Code:
-        return _code(self.fit, _width(self.fit))
+        return running.Sweep(fit, queries, past), needed
 
 
 def _code(fit: Fit, unit: float) -> sweep.Code:
     """Addresses hold only in one process, so no route keeps them."""
-    shape, width = Shape.of(fit.signature), _width(fit)
-    rate = sum(fit.log_factors)
-    rate -= LOG2_E / width * fit.layout.axes * (fit.signature.kernel == "exponential")
-    weights = [channel.weights for channel in fit.layout.channels]
-    weights += [0] * (shape.padded - shape.channels)
+    shape = Shape.of(fit.signature)
     return sweep.Code(
         routine(moments.add_rows, shape),
         routine(moments.add_state, shape),
         routine(moments.add_to_sums, fit.signature),
-        np.array([1 / unit, 1 / width, unit / width, rate, *weights]),
+        moments.parameters_for(fit, unit),
     )
 
 
@@ -265,7 +255,3 @@ def _cost(fit: Fit, rows: float, queries: float, in_order: bool) -> float:
     return rows * (sorting + indexing) + queries * (
         sorting + summing + 60 * (1 + fit.signature.adaptive)
     )
-
-
-def _width(fit: Fit) -> float:
-    return float(fit.widths[0]) if fit.layout.coordinates else 1.0

@@ -14,17 +14,24 @@ from dasknw.model.encoder import Queries
 from dasknw.model.fit import Fit
 from dasknw.model.sums import Sums
 from dasknw.routes.sorted import moments
-from dasknw.routes.sorted.order import Keys
+from dasknw.routes.sorted.moments import NO_ROW, Shape
+from dasknw.routes.sorted.order import Keys, copy_row
 from dasknw.routes.sorted.pieces import pieces_of
-from dasknw.routes.sorted.sweep import Code
-from dasknw.simd.compiler import FloatsIn, IndicesIn, Matrix, MatrixIn, borrowing, compiled
-from dasknw.simd.routines import at, caller
+from dasknw.simd.compiler import (
+    FloatsIn,
+    IndicesIn,
+    Matrix,
+    MatrixIn,
+    StridedIn,
+    borrowing,
+    compiled,
+)
+from dasknw.simd.routines import at, caller, routine
 
 Instant = tuple[float, float]  # the two columns of `past_only`
 FIRST, LAST = (-np.inf, 0.0), (np.inf, 0.0)
-_NO_ROW = -np.inf  # the anchor of a group that has none yet
-_add_rows, _add_state = caller(moments.add_rows), caller(moments.add_state)
-_add_to_sums = caller(moments.add_to_sums)
+_EVENTS = 256  # in one call to `moments.replay`. A call for each would cost as much as its work
+_replay, _add_state = caller(moments.replay), caller(moments.add_state)
 
 
 class Past(NamedTuple):
@@ -36,13 +43,13 @@ class Past(NamedTuple):
 
     @classmethod
     def empty(cls, fit: Fit) -> "Past":
-        states = np.zeros((fit.spread.rows.shape[1], moments.Shape.of(fit.signature).size))
-        states[:, 0] = _NO_ROW
+        states = np.zeros((fit.spread.rows.shape[1], Shape.of(fit.signature).size))
+        states[:, 0] = NO_ROW
         return cls(states)
 
-    def joined(self, other: "Past", code: Code) -> "Past":
-        states = self.states.copy()
-        _add_states(states, other.states.copy(), code)
+    def joined(self, other: "Past", fit: Fit) -> "Past":
+        states, add_state = self.states.copy(), routine(moments.add_state, Shape.of(fit.signature))
+        _add_states(states, other.states.copy(), add_state, moments.parameters_for(fit))
         return Past(states, min(self.earliest, other.earliest), max(self.latest, other.latest))
 
 
@@ -52,8 +59,8 @@ class Sweep:
     The `live` queries must be in order, and must all follow the rows of `past`.
     """
 
-    def __init__(self, fit: Fit, code: Code, queries: Queries, past: Past) -> None:
-        self.fit, self.code, self.queries, self.answered = fit, code, queries, 0
+    def __init__(self, fit: Fit, queries: Queries, past: Past) -> None:
+        self.fit, self.queries, self.answered = fit, queries, 0
         self.past = past._replace(states=past.states.copy())
         self.sums = Sums.empty(fit.signature, len(queries.rows))
 
@@ -81,8 +88,9 @@ class Sweep:
 
     def _merge(self, states: np.ndarray, rows: np.ndarray, live: np.ndarray, ends: bool) -> int:
         table, keys = pieces_of(self.fit.signature).tables[0, 0], Keys.of(self.fit)
+        code = routine(moments.replay, self.fit.signature), moments.parameters_for(self.fit)
         asked = self.queries.rows, live, self.sums.values
-        return _merge(states, self.code, table, keys, rows, ends, *asked)
+        return _merge(states, *code, table, keys, rows, ends, *asked)
 
 
 def instant(fit: Fit, rows: np.ndarray, row: int) -> Instant:
@@ -110,7 +118,7 @@ def _before(rows: np.ndarray, row: int, others: np.ndarray, other: int, time: in
 
 
 @compiled
-def _in_order(rows: MatrixIn, time: int) -> bool:
+def _in_order(rows: StridedIn, time: int) -> bool:
     """A missing time counts as out of order, since it would hide how its neighbours compare."""
     in_order = True
     for row in range(1, len(rows)):
@@ -121,46 +129,52 @@ def _in_order(rows: MatrixIn, time: int) -> bool:
 @compiled
 def _merge(
     states: Matrix,
-    code: Code,
+    replay: int,
+    parameters: FloatsIn,
     table: FloatsIn,
     keys: Keys,
-    rows: MatrixIn,
+    rows: StridedIn,
     ends: bool,
     queries: MatrixIn,
     live: IndicesIn,
     sums: Matrix,
 ) -> int:
     """Add all the rows, and return how many queries were answered: all, if the stream `ends`."""
-    parameters, answered, count = at(code.parameters), 0, len(rows)
-    padded = np.zeros(2 * rows.shape[1])  # vectors read past the end of a row
-    for column in range(rows.shape[1] if count else 0):
-        padded[column] = rows[count - 1, column]
-    for row in range(count + ends):
-        while answered < len(live):
-            query = live[answered]
-            if row < count and _before(rows, row, queries, query, keys.time):
+    events, row, answered = np.empty((_EVENTS, moments.EVENT), np.uint64), 0, 0
+    added = np.zeros((_EVENTS + 1, rows.shape[1]))  # vectors read past the end of a row
+    while True:
+        count = 0
+        for _ in range(_EVENTS):
+            waits = answered < len(live)
+            query = live[np.uint64(answered)] if waits else 0
+            if row < len(rows) and (not waits or _before(rows, row, queries, query, keys.time)):
+                copy_row(rows, row, added, count)
+                event = at(states, _group(rows, row, keys)), at(added, count), np.uint64(0)
+                row += 1
+            elif waits and (ends or row < len(rows)):
+                state = at(states, _group(queries, query, keys))
+                event = state, at(queries, query), at(sums, query)
+                answered += 1
+            else:
                 break
-            group = int(queries[query, keys.group]) if keys.group >= 0 else 0
-            if states[group, 0] != _NO_ROW:
-                state, asked = at(states, group), at(queries, query)
-                _add_to_sums(code.add_to_sums, state, asked, at(sums, query), at(table), parameters)
-            answered += 1
-        if row < count:
-            group = int(rows[row, keys.group]) if keys.group >= 0 else 0
-            if states[group, 0] == _NO_ROW:
-                states[group, 0] = rows[row, 0]
-            state, added = at(states, group), at(rows, row) if row + 1 < count else at(padded)
-            anchor = added if rows[row, 0] >= states[group, 0] else state
-            _add_rows(code.add_rows, state, anchor, added, 1, parameters)
-    return answered
+            events[count, 0], events[count, 1], events[count, 2] = event
+            count += 1
+        _replay(replay, at(events), count, at(table), at(parameters))
+        if count < _EVENTS:
+            return answered
+
+
+@borrowing
+def _group(rows: np.ndarray, row: int, keys: Keys) -> int:
+    return int(rows[np.uint64(row), np.uint64(keys.group)]) if keys.group >= 0 else 0
 
 
 @compiled
-def _add_states(states: Matrix, others: Matrix, code: Code) -> None:
+def _add_states(states: Matrix, others: Matrix, add_state: int, parameters: FloatsIn) -> None:
     for group in range(len(states)):
         if others[group, 0] > states[group, 0]:  # the later anchor stays
             for place in range(states.shape[1]):
                 own = states[group, place]
                 states[group, place], others[group, place] = others[group, place], own
-        if others[group, 0] != _NO_ROW:
-            _add_state(code.add_state, at(states, group), at(others, group), at(code.parameters))
+        if others[group, 0] != NO_ROW:
+            _add_state(add_state, at(states, group), at(others, group), at(parameters))

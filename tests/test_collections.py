@@ -261,6 +261,8 @@ def assigned(table, column):
 BY_LABEL = {
     "persisted alone": lambda t, p: assigned(t, p.persist()),
     "persisted together": lambda t, p: assigned(*dask.persist(t, p)),
+    "taken back": lambda t, p: assigned(t, assigned(t[["w"]], p).persist().p),
+    "taken back later": lambda t, p: t.y - assigned(t, p).persist().dropna().persist().p,
     "persisted residual": lambda t, p: t[(t.y - p).persist() > 0],
     "persisted table": lambda t, p: t.persist().y - p,
     "repartitioned": lambda t, p: assigned(t.repartition(npartitions=3), p),
@@ -284,6 +286,15 @@ def test_persisted_results_serve_alone_and_join_on_a_sorted_index(files):
     assert_close(assigned(table, model.predict(table).persist()).compute().p.to_numpy(), wanted)
     kept = model.predict(dd.read_parquet(files)).persist()
     assert_close((kept - kept.mean()).compute().to_numpy(), wanted - wanted.mean())
+
+
+def test_a_persisted_table_still_works_with_its_own_results(files):
+    model, table = KernelRegressor(0.2).fit(FRAME[["a", "b"]], Y), dd.read_parquet(files)
+    kept = assigned(table, model.predict(table)).persist()
+    kept = kept[kept.p > kept.p.mean()]
+    found = kept.assign(residual=kept.y - kept.p).compute()
+    assert len(found) > 20
+    assert_close(found.residual.to_numpy(), found.y.to_numpy() - model.predict(found))
 
 
 def test_training_files_that_change_after_fit_are_refused(tmp_path):

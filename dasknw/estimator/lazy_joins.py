@@ -16,13 +16,16 @@ from dask.dataframe.dask_expr._expr import Expr
 from dask.dataframe.dask_expr._merge import JoinRecursive, Merge
 from dask.dataframe.dask_expr._reductions import ApplyConcatApply, TreeReduce
 from dask.dataframe.dask_expr._shuffle import BaseSetIndexSortValues
+from dask.tokenize import tokenize
 
 from dasknw.errors import InputError
 from dasknw.estimator.lazy_frames import Predict, Results
 
-_PERSISTED = "dasknw-results"
+# Only its name outlasts `persist`: one says that it is results, and one which of its columns are.
+_PERSISTED, _PERSISTED_BESIDE = "dasknw-results", "dasknw-columns"
 # After these, results lie beside their queries in one table, or have labels of another kind.
-_SETTLING = dx.Assign, Concat, Merge, ApplyConcatApply, TreeReduce, BaseSetIndexSortValues
+_RELABELLING = Merge, ApplyConcatApply, TreeReduce, BaseSetIndexSortValues
+_SETTLING = dx.Assign, Concat, *_RELABELLING
 _JOINING = dx.Elemwise, dx.MaybeAlignPartitions, Concat, Merge, JoinRecursive
 _DROPPING = dx.Filter, dx.DropnaFrame, dx.DropnaSeries, dx.Query, dx.Sample
 _OWN_INIT, _OWN_POSTPERSIST = FrameBase.__init__, FrameBase.__dask_postpersist__
@@ -34,7 +37,7 @@ def predict_partitions(queries: Any, predictor: Any) -> Any:
 
 def _init(self: FrameBase, expr: Expr) -> None:
     frames = _frames(expr) if isinstance(expr, _JOINING) else []
-    if len(frames) > 1 and _holds_any(frames):
+    if len(frames) > 1 and (_holds_any(frames) or any(map(_taken_back, frames))):
         if isinstance(expr, dx.UFuncAlign) and dx.are_co_aligned(*frames):
             # Dask would forget that a NumPy function's value is aligned with its arguments.
             expr = dx.UFuncElemwise(frames[0], expr.func, expr._meta, True, expr.kwargs, *expr.args)
@@ -49,7 +52,11 @@ def _init(self: FrameBase, expr: Expr) -> None:
 
 def _postpersist(self: FrameBase) -> tuple:
     rebuild, (*state, name) = _OWN_POSTPERSIST(self)
-    return rebuild, (*state, _PERSISTED if _holds_any([self.expr]) else name)
+    if _holds_any([self.expr]):
+        name = _PERSISTED
+    elif tokens := _result_columns(self.expr):
+        name = "-".join([_PERSISTED_BESIDE, *sorted(tokens)])
+    return rebuild, (*state, name)
 
 
 def _by_label(join: Expr, frames: list[Expr]) -> bool:
@@ -78,6 +85,30 @@ def _holds_any(frames: list[Expr]) -> bool:
         isinstance(each, Results) or each._name.startswith(_PERSISTED)
         for each in _ancestors(frames, inputs)
     )
+
+
+def _taken_back(frame: Expr) -> bool:
+    """Say whether a frame is nothing but results, picked from a table that they had joined."""
+    tokens = _result_columns(frame)
+    return bool(tokens) and tokens >= set(map(tokenize, frame.columns))
+
+
+def _result_columns(frame: Expr) -> set[str]:
+    """Return a token for each name under which results were put beside their queries."""
+
+    def inputs(each: Expr) -> list[Expr]:
+        if isinstance(each, dx.Fused):
+            return each.exprs[:1]
+        return [] if isinstance(each, _RELABELLING) else _frames(each)[:1]
+
+    tokens = set[str]()
+    for each in _ancestors([frame], inputs):
+        if each._name.startswith(_PERSISTED_BESIDE):
+            tokens.update(each._name.split("-")[2:-1])
+        elif isinstance(each, dx.Assign):
+            columns = zip(each.keys, each.vals, strict=True)
+            tokens |= {tokenize(k) for k, v in columns if isinstance(v, Expr) and _holds_any([v])}
+    return tokens
 
 
 def _drops(frame: Expr) -> frozenset[str]:

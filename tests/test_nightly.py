@@ -212,3 +212,35 @@ def test_an_upgrade_of_any_code_starts_the_cache_afresh(tmp_path, monkeypatch):
             assert lake.score() == read
     finally:
         store.code_digest.cache_clear()
+
+
+def test_a_tuned_choice_is_kept_until_the_rows_have_changed_enough(tmp_path):
+    lake = Lake(tmp_path, "cells")
+
+    def night(day):
+        job = lake.options(bandwidth="auto", date=f"2024-06-{day:02}")
+        tunes, record = dasknw.plan(**job)["tunes"], dasknw.score(**job)
+        assert tunes != record["tuning"]["kept"]
+        return record["tuning"]["date"][-2:], record["train_files_read"], record["bandwidth"]
+
+    *first, chosen = night(6)
+    assert first == ["06", 6]
+    lake.deliver(7)
+    assert night(7) == ("06", 1, chosen)
+    train, query = (pd.read_parquet(tmp_path / name) for name in ("train", "query.parquet"))
+    result = pd.read_parquet(tmp_path / "out").drop(columns=query.columns)
+    assert_promise_kept(result, train, query, **MODEL | {"bandwidth": chosen})
+    lake.deliver(8), lake.deliver(9)
+    assert night(9)[:2] == ("09", 9)
+    assert night(8)[0] == "08"  # an earlier date never uses a later choice
+    lake.deliver(10, level=30)
+    assert night(10)[0] == "10"
+
+
+def test_one_large_file_is_shared_out_by_its_queries(tmp_path, monkeypatch):
+    monkeypatch.setattr("dasknw.engine.plan._TASK_SECONDS", 1e-5)
+    lake = Lake(tmp_path, "direct")
+    lake.rows(2000, "bd").to_parquet(tmp_path / "query.parquet")
+    assert dasknw.score(**lake.options())["plan"]["blocks"] == 4
+    lake.deliver(7)
+    assert dasknw.score(**lake.options())["train_files_read"] == 1

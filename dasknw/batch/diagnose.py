@@ -7,7 +7,7 @@ from dasknw.batch.inputs import Inputs
 from dasknw.batch.jobs import JobFile, load_job
 from dasknw.batch.record import as_json, describe_fit, describe_options
 from dasknw.batch.report import write_report
-from dasknw.batch.score import tuned
+from dasknw.batch.tuned import tuned
 from dasknw.diagnosis.findings import examine
 from dasknw.engine.survey import settled
 from dasknw.progress.meters import phase

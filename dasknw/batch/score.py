@@ -4,7 +4,7 @@ import datetime as dt
 import logging
 import time
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dasknw.batch.dates import on_date
 from dasknw.batch.inputs import Inputs
@@ -13,19 +13,16 @@ from dasknw.batch.parts import PartWriter
 from dasknw.batch.publishing import open_publication
 from dasknw.batch.record import FORMAT, Record, as_json, describe_fit, describe_options, versions
 from dasknw.batch.report import write_report
+from dasknw.batch.tuned import kept_choice, tuned
 from dasknw.engine.description import describe
 from dasknw.engine.plan import make_plan
-from dasknw.engine.run import Run
 from dasknw.engine.scoring import execute
 from dasknw.engine.survey import settled
 from dasknw.errors import InputError
 from dasknw.executors.memory import peak_bytes
 from dasknw.model.results import STATUSES, Presentation
-from dasknw.options import Job, Regression
+from dasknw.options import Job
 from dasknw.sources.parquet.source import ParquetSource
-
-if TYPE_CHECKING:
-    from dasknw.tuning.holdout import Holdout
 
 log = logging.getLogger("dasknw")
 
@@ -52,6 +49,8 @@ def plan(job: JobFile = None, **options: Any) -> dict[str, Any]:
         open_publication(dated.output, dated.storage_options).check()
     with inputs.surveyed() as run:
         regression = dated.regression
+        if kept := kept_choice(run, inputs):
+            regression = kept[0]
         if tunes := run.model.needs_tuning(regression):
             from dasknw.tuning.search import starting_point
 
@@ -80,6 +79,7 @@ def run_job(job: Job) -> Record:
             clock.lap("score")
             workers_peaks = run.executor.peak_memory()
 
+        searched = tuning and not tuning["kept"]
         statuses = sum((Counter(part.statuses) for part in outcome.values), Counter[str]())
         described = describe(work)
         route = described["route"]  # products give way to differences where they would cancel
@@ -92,7 +92,7 @@ def run_job(job: Job) -> Record:
             "tuning": tuning,
             "inputs": inputs.digest(),
             "train_files": len(inputs.train.files),
-            "train_files_read": len(inputs.train.files if tuning else outcome.files_read),
+            "train_files_read": len(inputs.train.files if searched else outcome.files_read),
             "status": {name: statuses[name] for name in STATUSES},
             "route": route,
             "plan": described,
@@ -130,22 +130,6 @@ def _open(job: Job) -> tuple[Inputs, ParquetSource, Presentation]:
                 'such as prefix = "nw_", or rename that column.'
             )
     return inputs, inputs.queries, shown
-
-
-def tuned(
-    run: Run, inputs: Inputs, holdout: "Holdout | None" = None
-) -> tuple[Regression, dict[str, Any] | None, list[str]]:
-    """Resolve every "auto". Return the options, how they were judged, and advice on the queries."""
-    options, queries = inputs.job.regression, inputs.queries
-    if not run.model.needs_tuning(options):
-        return options, None, []
-    from dasknw.tuning.horizon import horizon_notices
-    from dasknw.tuning.search import tune_options
-
-    choice = tune_options(run, options, holdout)
-    advice = horizon_notices(run, options, choice.validation, queries) if queries else []
-    judged = {name: getattr(choice, name) for name in ("validation", "score", "curve")}
-    return choice.options, judged | {"notices": [*choice.notices, *advice]}, advice
 
 
 class _Stopwatch:

@@ -26,6 +26,7 @@ SHARED_SECONDS = 0.002  # less work than this is not worth sharing out
 LEAST_SLAB = 64  # queries
 _SLAB_QUERIES = 1 << 15  # whose working arrays stay in cache
 _STRETCH_ROWS = 1 << 18  # whose arrays the allocator reuses, where larger ones need fresh pages
+_LEAST_QUERIES = 500  # that are worth a block
 _MOST_TASKS = 20_000
 _WORKING_SHARE = 8  # a block or a batch takes this part of a thread's memory, as copies come and go
 
@@ -183,8 +184,16 @@ def scheduled(run: Run, queries: Source, routes: list[Route], sizes: Sequence[in
     parts = max((r.regions * r.slabs for r in routes if isinstance(r, SummaryRoute)), default=0)
     slabbed = all(isinstance(route, IndexRoute) and not route.whole_blocks for route in routes)
     if shared and not (cached or slabbed) and (parts or 4 * queries.rows > rows):
-        busy = min(math.ceil(executor.threads / (parts or 1)), 1 + queries.rows // 500)
+        busy = min(math.ceil(executor.threads / (parts or 1)), 1 + queries.rows // _LEAST_QUERIES)
         count = _rounded_up(count, busy)
+    streamed = [route for route in routes if isinstance(route, PairRoute)]
+    seconds = sum(route.cost for route in streamed) / 1e9
+    if cached:
+        # A cached chunk is never split, so the queries are. Powers of four keep the blocks, and so
+        # the cache's keys, the same from night to night.
+        longest = max(chunk.rows for chunk in run.source.chunks(CHUNK_ROWS)) / run.source.rows
+        wanted = min(seconds * longest / _TASK_SECONDS, queries.rows / _LEAST_QUERIES)
+        count = max(count, 4 ** int(math.log(max(wanted, 1), 4)))
     chunks, _ = chunks_for(queries, count, cached=False)
     blocks: list[tuple[Chunk, ...]] = (
         [(chunk,) for chunk in chunks] if queries.one_chunk_per_task else cut(chunks, count)
@@ -196,8 +205,6 @@ def scheduled(run: Run, queries: Source, routes: list[Route], sizes: Sequence[in
         for r in routes
     ]
 
-    streamed = [route for route in routes if isinstance(route, PairRoute)]
-    seconds = sum(route.cost for route in streamed) / 1e9
     tasks = min(math.ceil(seconds / _TASK_SECONDS), _MOST_TASKS) // count or 1
     if any(route.grows_trees for route in streamed):
         # A tree over fewer rows prunes less, which is worth tasks several times as long.

@@ -79,11 +79,6 @@ def _choice(run: Run, options: Regression, holdout: Holdout | None) -> Choice:
         notices.append(
             f"{score.unanswered:.0%} of the held-out rows got no prediction, and count as misses."
         )
-    if run.reuse and searches:
-        notices.append(
-            "Tuning reads every file on every run, and a new bandwidth cannot use the `cache`. "
-            "Put what `dasknw tune` prints in the job file."
-        )
     return Choice(
         options=chosen,
         bandwidth=space.variables.spelt(chosen),

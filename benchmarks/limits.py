@@ -78,7 +78,6 @@ def categories(count: int, size: Size) -> tuple[Run, str]:
 def pass_through_columns(count: int, size: Size) -> tuple[Run, str]:
     train, query = tables(size)
     extra = pd.DataFrame(np.random.default_rng(0).random((len(query), count)))
-    # A worker holds about 2 MB for each column, so 500 of them do not fit in 1 GiB.
     return run(train, query.join(extra.add_prefix("extra")))
 
 
@@ -89,7 +88,7 @@ USUAL: dict[Job, int] = {
     row_groups: 2_000,
     groups: 100_000,
     categories: 1_000,
-    pass_through_columns: 50,
+    pass_through_columns: 60,
 }
 
 

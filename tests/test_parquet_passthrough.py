@@ -121,3 +121,17 @@ def test_wide_rows_come_in_bounded_tables(tmp_path):
     chunks = source_of(tmp_path, keep_all=True).chunks(10**6)
     rows, sizes = zip(*((len(table), table.nbytes) for table in passthrough(chunks)), strict=True)
     assert sum(rows) == 1000 and max(sizes) <= 2 * BATCH_BYTES
+
+
+@pytest.mark.parametrize("rows", [70, 1000])
+def test_hundreds_of_columns_are_read_in_bands_and_stay_in_step(tmp_path, monkeypatch, rows):
+    monkeypatch.setattr("dasknw.sources.parquet.chunks.BATCH_BYTES", 60_000)
+    values = np.random.default_rng(0).integers(1000, size=(130, 200))
+    columns = {f"n{at}": column for at, column in enumerate(values)}
+    # Wide text gives its band shorter batches than the others have.
+    columns |= {
+        "text": ["x" * n for n in values[0]],
+        "label": pd.Categorical(values[1].astype(str)),
+    }
+    file = write(tmp_path / "a", row_group_size=90, **columns)
+    assert copy(file, rows).to_pydict() == pq.read_table(file).to_pydict()

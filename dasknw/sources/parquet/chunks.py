@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from dasknw.model.columns import Columns, plain
 from dasknw.sources.base import Chunk
+from dasknw.sources.parquet.bands import side_by_side
 from dasknw.sources.parquet.cursor import Cursor, Selection
 from dasknw.sources.parquet.filters import EVERYTHING, Filter
 from dasknw.sources.parquet.footers import decoding, digest
@@ -19,6 +20,7 @@ from dasknw.sources.parquet.schemas import conform
 from dasknw.storage.files import DataFile
 
 BATCH_BYTES = 16 << 20  # of query rows on their way to the result
+BAND_COLUMNS = 50  # of a wide table, that are read at once
 PROBE_ROWS = 16  # a footer cannot say how wide dictionary-encoded rows are, so measure a few
 
 
@@ -87,7 +89,13 @@ class ParquetChunk(Chunk):
         slots, done = self.recipe.whole, 0
         # Columns of nulls and of partition values take room only once they are built.
         rows = max(1, int(BATCH_BYTES / max(self.row_bytes, 8 * len(slots), 1)))
-        for batch in self._batches(slots, rows, probe=True):
+        stored = [slot for slot in slots if slot.stored]
+        batches = self._batches(stored, rows, BATCH_BYTES)
+        if len(stored) > 2 * BAND_COLUMNS:
+            bands = [stored[at : at + BAND_COLUMNS] for at in range(0, len(stored), BAND_COLUMNS)]
+            most = BATCH_BYTES // len(bands)
+            batches = side_by_side(self._batches(band, rows, most, parks=False) for band in bands)
+        for batch in batches:
             arrays = [
                 self._range(slot, done, len(batch))
                 if self.index and slot.field.name == self.index.column
@@ -98,18 +106,18 @@ class ParquetChunk(Chunk):
             yield pa.Table.from_arrays(arrays, schema=self.recipe.whole_schema)
 
     def _batches(
-        self, slots: Sequence[Slot], rows: int, probe: bool = False
+        self, slots: Sequence[Slot], rows: int, most_bytes: int = 0, parks: bool = True
     ) -> Iterator[pa.RecordBatch]:
         stored = tuple(slot.name for slot in slots if slot.stored)
         categories = tuple(slot.name for slot in slots if slot.stored and slot.meaning.categorical)
         selection = Selection(self.file, self.footer_digest, self.groups, stored, categories)
-        size, stop = min(rows, PROBE_ROWS) if probe else rows, self.start + self.rows
-        with decoding(self.file), Cursor.at_most(selection, self.start) as cursor:
+        size, stop = min(rows, PROBE_ROWS) if most_bytes else rows, self.start + self.rows
+        with decoding(self.file), Cursor.at_most(selection, self.start, parks) as cursor:
             while cursor.position < stop:
                 skip = self.start - cursor.position
                 batch = cursor.take(min(size, skip if skip > 0 else stop - cursor.position))
-                if probe:
-                    fitting = BATCH_BYTES * len(batch) // max(1, _bytes(batch))
+                if most_bytes:
+                    fitting = most_bytes * len(batch) // max(1, _bytes(batch))
                     size = max(1, min(rows, 16 * size, fitting))
                 # Checking a local file is cheap. In a store, one check at the end covers all reads.
                 if self.file.local or cursor.position == stop:

@@ -65,7 +65,7 @@ class Cursor:
 
     @classmethod
     @contextmanager
-    def at_most(cls, selection: Selection, position: int) -> Iterator["Cursor"]:
+    def at_most(cls, selection: Selection, position: int, parks: bool) -> Iterator["Cursor"]:
         """Lend the cursor that is nearest to `position` without being past it."""
         with cls._lock:
             usable = [c for c in cls._parked if c.selection == selection and c.position <= position]
@@ -73,7 +73,7 @@ class Cursor:
                 cls._parked.remove(cursor)
         cursor = cursor or cls(selection)
         yield cursor
-        if cursor.position < cursor._rows:
+        if parks and cursor.position < cursor._rows:
             with cls._lock:
                 cls._parked.append(cursor)
 

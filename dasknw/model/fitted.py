@@ -70,7 +70,7 @@ class Model:
         spread, statistics = self.encoding.aligned(self.training), (*wanted_by(options), *extra)
 
         fits = []
-        for chosen in _target_sets(spread, self.training.rows):
+        for chosen in _target_sets(spread, self.training):
             whole = len(chosen) == len(options.target)
             scale = self.encoding.scale if whole else self.encoding.scale.of(chosen)
             layout = _layout(geometry, discrete, time, bool(options.by), bool(fold), scale)
@@ -166,9 +166,11 @@ def _slopes(
     return steps, options.gradient and not (options.degree or known)
 
 
-def _target_sets(spread: Spread, rows: int) -> list[list[int]]:
+def _target_sets(spread: Spread, training: TrainingStatistics) -> list[list[int]]:
     """Return the complete targets together, and each one with gaps alone."""
-    counts = list(enumerate(np.add.reduce(spread.rows, axis=1).tolist()))
+    if not training.skipped:
+        return [list(range(len(spread.rows)))]
+    rows, counts = training.rows, list(enumerate(spread.rows.sum(axis=1).tolist()))
     complete = [at for at, count in counts if count == rows]
     return [complete] * bool(complete) + [[at] for at, count in counts if count != rows]
 

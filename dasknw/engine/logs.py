@@ -7,7 +7,7 @@ from typing import Any
 
 from dasknw.engine.graph import Graph
 from dasknw.engine.indexes import Pieces
-from dasknw.engine.tasks import READ_ROWS, Partial, batches, cut
+from dasknw.engine.tasks import CHUNK_ROWS, READ_ROWS, Partial, cut
 from dasknw.executors.base import Ref
 from dasknw.model.encoder import Queries
 from dasknw.routes.base import LogRoute
@@ -41,7 +41,10 @@ def sums(graph: Graph, label: str, at: int, queries: Ref) -> Iterator[Ref]:
 def _rows(route: LogRoute, chunks: Sequence[Chunk]) -> Iterator[Any]:
     encoder = route.fit.encoder
     names = list(dict.fromkeys(encoder.train_columns))
-    return (encoder.rows(each, by_column=True) for each in batches(chunks, names, READ_ROWS))
+    # Long batches of narrow rows leave threads less often waiting for Python's lock.
+    rows = max(READ_ROWS, CHUNK_ROWS // encoder.layout.width)
+    pieces = (piece for chunk in chunks for piece in chunk.read(names, rows))
+    return (encoder.rows([piece], by_column=True) for piece in pieces)
 
 
 def _pasts(chunks: Sequence[Chunk], routes: list[LogRoute], at: int) -> Partial:

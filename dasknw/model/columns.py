@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from dasknw.errors import InputError
+from dasknw.simd.compiler import FloatsIn, IndicesIn, compiled
 
 Column: TypeAlias = np.ndarray | pa.Array | pa.ChunkedArray  # NumPy: numbers, with NaN for null
 Columns = Mapping[str, Column]
@@ -78,6 +79,11 @@ def arrow(column: Column) -> pa.Array:
     if isinstance(column, pa.ChunkedArray):
         return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     return column
+
+
+def _cast(array: pa.Array, type_: pa.DataType) -> pa.Array:
+    """Even a cast that changes nothing would hand Python's lock to another thread."""
+    return array if array.type == type_ else array.cast(type_, safe=False)
 
 
 def _integers(values: np.ndarray) -> pa.Array:
@@ -148,7 +154,7 @@ def numbers(column: Column) -> np.ndarray:
         return elapsed(array, 0, 1)
     if pa.types.is_decimal(array.type):
         array = array.cast(pa.string())  # the direct cast is not correctly rounded
-    return _with_gaps(*_filled(array.cast(pa.float64(), safe=False)))
+    return _with_gaps(*_filled(_cast(array, pa.float64())))
 
 
 def _less(integers: np.ndarray, origin: int | np.ndarray) -> np.ndarray:
@@ -164,6 +170,15 @@ def shifted(column: Column, origin: int) -> np.ndarray:
     return numbers(column) - origin if origin else numbers(column)
 
 
+@compiled
+def _extremes(integers: IndicesIn) -> tuple[int, int]:
+    """Return the least and the greatest, or zeros if there are none."""
+    low = high = integers[0] if len(integers) else 0
+    for at in range(len(integers)):
+        low, high = min(low, integers[at]), max(high, integers[at])
+    return low, high
+
+
 def _ticks(column: Column, period: str = "") -> tuple[np.ndarray, np.ndarray | None, int]:
     """Return ticks, where they are finite, and how many make a second.
 
@@ -174,9 +189,10 @@ def _ticks(column: Column, period: str = "") -> tuple[np.ndarray, np.ndarray | N
         array = array.cast(pa.timestamp("s"))
     ticks, valid = _filled(array.view(pa.int32() if array.type.bit_width == 32 else pa.int64()))
     most = np.iinfo(ticks.dtype).max  # DuckDB's infinity. NaT lies just beyond its negative
-    if ticks.max(initial=0) == most or ticks.min(initial=0) <= -most:
+    ticks = ticks.astype(np.int64, copy=False)
+    if max(map(abs, _extremes(ticks))) >= most:
         valid = (ticks < most) & (ticks > -most) & (True if valid is None else valid)
-    ticks = (ticks if valid is None else ticks * valid).astype(np.int64, copy=False)
+    ticks = ticks if valid is None else ticks * valid
     if pa.types.is_date(array.type):
         ticks = ticks * _DAY if array.type == pa.date32() else ticks // 1000
     per_second = ticks_per_second(array.type)
@@ -218,13 +234,10 @@ def instants(column: Column, period: str = "", gap: float = 0.0) -> tuple[np.nda
     array = arrow(column)
     if sort_of(array.type) in TIMES:
         ticks, valid, per_second = _ticks(array, period)
-        seconds = ticks // per_second
-        rest, whole = ticks - seconds * per_second, math.floor(gap)
-        if gap > whole:  # in whole nanoseconds, so that equal instants get equal floats
-            part = int((Decimal(f"{gap:.15g}") - whole).scaleb(9).to_integral_value())
-            borrowed, rest = np.divmod(rest * (10**9 // per_second) - part, 10**9)
-            seconds, per_second = seconds + borrowed, 10**9
-        return _with_gaps(seconds - float(whole) if whole else seconds, valid), rest / per_second
+        whole = math.floor(gap)
+        part = (Decimal(f"{gap:.15g}") - whole).scaleb(9).to_integral_value() if gap > whole else 0
+        seconds, fraction = _seconds(ticks, per_second, float(whole), float(part))
+        return _with_gaps(seconds, valid), fraction
     if pa.types.is_decimal(array.type):
         with suppress(pa.ArrowInvalid):  # fractions stay as they are
             array = array.cast(pa.int64())
@@ -232,6 +245,23 @@ def instants(column: Column, period: str = "", gap: float = 0.0) -> tuple[np.nda
         return numbers(array), np.full(len(array), -gap)
     integers, valid = _filled(array)
     return _with_gaps(integers, valid), _less(integers, integers.astype(float)) - gap
+
+
+@compiled
+def _seconds(
+    ticks: IndicesIn, per_second: int, less_seconds: float, less_nanoseconds: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Split times into seconds and a fraction. Equal instants get equal floats in any unit."""
+    seconds, fractions = np.empty(len(ticks)), np.empty(len(ticks))
+    # Dividing integers is slow. This quotient falls just short, and leaves a rest that is exact.
+    per_tick, tick = (1 - 2.0**-50) / per_second, 1e9 / per_second
+    for at in range(len(ticks)):
+        rough = np.int64(ticks[at] * per_tick)
+        nanoseconds = (ticks[at] - rough * per_second) * tick - less_nanoseconds
+        carry = np.floor(nanoseconds / 1e9)
+        seconds[at] = (rough + np.int64(carry)) - less_seconds
+        fractions[at] = (nanoseconds - carry * 1e9) / 1e9
+    return seconds, fractions
 
 
 def labels(column: Column, like: pa.DataType, period: str = "") -> pa.Array:
@@ -276,7 +306,7 @@ def _number_labels(array: pa.Array, like: pa.DataType) -> pa.Array:
         whole = array if _is_whole(array.type) else _number_labels(array, pa.int64())
         return whole.cast(pa.string()).cast(pa.large_binary())
     if _is_whole(like) and _is_whole(array.type):
-        return array.cast(pa.int64(), safe=False)
+        return _cast(array, pa.int64())
     if array.type == pa.float32() and not _is_whole(like):
         array = array.cast(pa.string())  # 0.1 is 0.1 in either width
     values = numbers(array) + 0.0  # -0 is 0
@@ -291,8 +321,7 @@ def _narrow(array: pa.Array, most: int) -> tuple[int, int] | None:
     """Return the least of whole labels and their span, if a table of that span beats hashing."""
     if array.type != pa.int64() or array.null_count or most < _HASHED or not len(array):
         return None
-    values = _filled(array)[0]
-    low, high = int(values.min()), int(values.max())
+    low, high = _extremes(_filled(array)[0])
     return (low, high - low + 1) if high - low < most else None
 
 
@@ -301,7 +330,8 @@ def factorised(array: pa.Array) -> tuple[pa.Array, np.ndarray]:
     if narrow := _narrow(array, len(array)):
         offsets = _filled(array)[0] - narrow[0]
         seen = np.bincount(offsets) > 0
-        return _integers(seen.nonzero()[0] + narrow[0]), (seen.cumsum() - 1).take(offsets)
+        positions = offsets if seen.all() else (seen.cumsum() - 1).take(offsets)
+        return _integers(seen.nonzero()[0] + narrow[0]), positions
     encoded = array.dictionary_encode()
     return encoded.dictionary, _filled(encoded.indices)[0].astype(np.intp)
 
@@ -314,12 +344,20 @@ def codes(array: pa.Array, known: pa.Array) -> np.ndarray:
         (low, span), (values, valid) = narrow, _filled(array)
         table = np.full(span + 1, -1.0)
         table[_filled(known)[0] - low] = np.arange(len(known))
-        offsets = np.minimum((values - low).view(np.uint64), span).view(np.int64)
-        return _with_gaps(table.take(offsets), valid)
+        return _with_gaps(_looked_up(values, low, table), valid)
     positions, found = _filled(pc.index_in(array, known))
     if found is not None:
         positions = np.where(found, positions, -1)
     return _with_gaps(positions, present(array) if array.null_count else None)
+
+
+@compiled
+def _looked_up(values: IndicesIn, low: int, table: FloatsIn) -> np.ndarray:
+    """The table starts at the value `low`, and its last entry serves all those outside it."""
+    found, last = np.empty(len(values)), np.uint64(len(table) - 1)
+    for at in range(len(values)):
+        found[at] = table[min(np.uint64(values[at] - low), last)]
+    return found
 
 
 def joined(arrays: list[pa.Array]) -> pa.Array:

@@ -73,7 +73,8 @@ def _fill(out: Quantities, sums: LocalSums, certify: bool) -> np.ndarray | bool:
     fit, top = sums.fit, sums.signature.degree
     waiting, uncertified = sums.mass > 0, np.zeros(len(sums.mass), bool)
     out["kernel_mass"][:] = mass = np.ldexp(sums.mass, sums.exponent)
-    out["status"][:] = np.where(waiting, mass < sums.faint, results.NO_SUPPORT)
+    out["status"][:] = mass < sums.faint
+    np.copyto(out["status"], np.uint8(results.NO_SUPPORT), where=~waiting)
     attempts = [(degree, share) for degree in range(top, 0, -1) for share in _SINGULAR]
     for attempt, (degree, singular) in enumerate([*attempts, (0, 0.0)]):
         approximate = (
@@ -86,9 +87,10 @@ def _fill(out: Quantities, sums: LocalSums, certify: bool) -> np.ndarray | bool:
             rounding = local.solution.rounding(sums.deviation)
             take = waiting & ((rounding <= allowed) | (np.isfinite(rounding) & (allowed == 0)))
             whole = whole & (local.solution.pivots < np.inf).all(axis=0)
+        chosen = bool(take.all()) or take  # a masked copy is far slower
         for statistic in fit.statistics:
             for name, values in statistic.finish(local).items():
-                np.copyto(out[name], values, where=take)
+                np.copyto(out[name], values, where=chosen)
         if top:
             np.copyto(out["status"], np.uint8(results.REDUCED_DEGREE), where=take & ~whole)
         if approximate:

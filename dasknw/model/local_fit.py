@@ -25,17 +25,23 @@ class LocalSums:
     def __init__(self, fit: Fit, rows: np.ndarray, sums: np.ndarray) -> None:
         self.fit, self.signature, self.rows, self._sums = fit, fit.signature, rows, sums.T.copy()
         self.mass, layout = self._sums[MASS], fit.layout
-        self.unit, table, self.faint = fit.encoder.scale.units[:, None], fit.group_table, fit.faint
-        if layout.grouped:  # a query with no group has no sums, so any group will do
-            group = rows[:, layout.group].astype(np.intp)
-            table = table.take(group, 2, mode="clip")
-            self.faint = self.faint.take(group, mode="clip")
-        self.centre, self.deviation, self.low, self.high = table
+        self.unit, table = fit.encoder.scale.units[:, None], fit.group_table
+        self._group = rows[:, layout.group].astype(np.intp) if layout.grouped else None
+        self.centre, self.low, self.high = (self._by_group(table[at]) for at in (0, 2, 3))
+        self.faint = self._by_group(fit.faint)
         if layout.recentred:
             self.centre = rows[:, self.signature.centres :].T
         if layout.wild:  # errors are then held to the size of the targets in the window
             self.magnitude = self.of(map(Term, layout.of_targets(1, magnitude=True))) / self.mass
-            self.deviation = np.fmin(self.deviation, abs(self.magnitude))
+
+    def _by_group(self, table: np.ndarray) -> np.ndarray:
+        """A query with no group has no sums, so any group will do for it."""
+        return table if self._group is None else table.take(self._group, -1, mode="clip")
+
+    @cached_property
+    def deviation(self) -> np.ndarray:
+        deviation = self._by_group(self.fit.group_table[1])
+        return np.fmin(deviation, abs(self.magnitude)) if self.fit.layout.wild else deviation
 
     def of(self, terms: Iterable[Term]) -> np.ndarray:
         """Return the sums of these terms: (terms, queries)."""

@@ -209,8 +209,8 @@ def describe_rows(variables: Variables, batch: Columns, file: str) -> TrainingSt
     groups, group = factorised(variables.groups(columns)) if variables.by else (None, None)
     if group is None and weight is None and not skipped and rows:
         spread = _plain_spread([(values[name], ranges[name]) for name in variables.targets])
-    elif group is not None and weight is None and not skipped and rows:
-        spread = _grouped_spread([values[name] for name in variables.targets], group)
+    elif groups is not None and group is not None and weight is None and not skipped and rows:
+        spread = _grouped_spread([values[name] for name in variables.targets], group, len(groups))
     else:
         singles = Spread.of_rows(np.array([values[name] for name in variables.targets]), weight)
         group = np.zeros(rows, np.intp) if group is None else group
@@ -278,16 +278,29 @@ def _mean_and_scatter(y: FloatsIn) -> tuple[float, float]:
     return first + offset, squares - offset * total
 
 
-@np.errstate(over="ignore", invalid="ignore")
-def _grouped_spread(targets: list[np.ndarray], group: np.ndarray) -> Spread:
+def _grouped_spread(targets: list[np.ndarray], group: np.ndarray, groups: int) -> Spread:
     """As `_plain_spread`, for groups that all have rows."""
-    found, rows = [], np.bincount(group)
-    for y in targets:
-        mean, low, high = np.bincount(group, y) / rows, rows + np.inf, rows - np.inf
-        np.minimum.at(low, group, y)
-        np.maximum.at(high, group, y)
-        found.append((rows, rows, mean, np.bincount(group, (y - mean.take(group)) ** 2), low, high))
-    return Spread(*np.array(found).swapaxes(0, 1))
+    found = np.zeros((len(targets), groups, len(Spread._fields)))
+    for y, out in zip(targets, found, strict=True):
+        _describe_groups(y, group, out)
+    return Spread(*found.transpose(2, 0, 1).copy())
+
+
+@compiled
+def _describe_groups(y: FloatsIn, group: IndicesIn, out: Matrix) -> None:
+    """Fill each group's row of zeros with the fields of `Spread`."""
+    rows, weight, mean, scatter, low, high = 0, 1, 2, 3, 4, 5
+    for own in out:
+        own[low], own[high] = np.inf, -np.inf
+    for at in range(len(y)):
+        own = out[np.uint64(group[at])]
+        own[rows], own[mean] = own[rows] + 1, own[mean] + y[at]
+        own[low], own[high] = min(own[low], y[at]), max(own[high], y[at])
+    for own in out:
+        own[weight], own[mean] = own[rows], own[mean] / own[rows]
+    for at in range(len(y)):
+        own = out[np.uint64(group[at])]
+        own[scatter] += (y[at] - own[mean]) ** 2
 
 
 def _covariance(values: list[np.ndarray], weight: np.ndarray | None) -> Covariance:

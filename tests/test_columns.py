@@ -22,6 +22,7 @@ from pytest import approx
 
 import dasknw
 from dasknw import InputError, KernelRegressor
+from dasknw.model.columns import instants
 from dasknw.options.durations import seconds
 
 NEAR_ZERO = 10 / (1 + math.exp(0.5))  # at the first of two rows that are one bandwidth apart
@@ -165,6 +166,16 @@ def test_nanoseconds_that_span_centuries():
 def test_without_a_period_a_zoned_time_is_an_instant(way):
     times = pd.DatetimeIndex(["2023-03-26 01:30", "2023-03-26 03:30"], tz="Europe/Berlin")
     assert predict(way, times, PAIR, times[:1], bandwidth="1h") == approx(NEAR_ZERO)
+
+
+@pytest.mark.parametrize(("unit", "tick"), [("s", 10**9), ("ms", 10**6), ("us", 10**3), ("ns", 1)])
+def test_times_split_exactly_into_seconds_and_a_fraction(unit, tick):
+    rng, second = np.random.default_rng(0), 10**9 // tick
+    whole = (rng.integers(-(2**63), 2**63, 200) >> rng.integers(1, 64, 200)) // second * second
+    ticks = np.r_[whole - 1, whole, whole + second // 4, 2**63 - 2, 2 - 2**63]
+    found = instants(pa.array(ticks).view(pa.timestamp(unit)), gap=0.25)
+    parts = [divmod(each * tick - 10**9 // 4, 10**9) for each in ticks.tolist()]
+    assert list(zip(*found, strict=True)) == [(float(s), rest / 10**9) for s, rest in parts]
 
 
 def test_times_of_several_zones_are_instants_without_a_clock():

@@ -203,10 +203,19 @@ def add_to_sums(
 
 
 def replay(
-    signature: KernelSignature, events: Memory, count: Index, table: Memory, parameters: Memory
+    signature: KernelSignature,
+    events: Memory,
+    count: Index,
+    stride: Index,
+    table: Memory,
+    parameters: Memory,
 ) -> None:
-    """In the order given, add each row to its state, and answer each query from its state."""
-    shape, anchor = Shape.of(signature), Memory.scratch(1)
+    """In the order given, add each row to its state, and answer each query from its state.
+
+    A row's columns lie `stride` floats apart.
+    """
+    shape = Shape.of(signature)
+    anchor, row = Memory.scratch(1), Memory.scratch(shape.keys + shape.padded)
     with loop(0, count * EVENT, EVENT) as first:
         state, point, sums = (events.address(first + at) for at in range(EVENT))
         latest, place, asks = (
@@ -217,6 +226,9 @@ def replay(
         with when(asks & (latest > NO_ROW).any()):
             add_to_sums(signature, state, point, sums, table, parameters)
         with when(~asks):
+            row.store(0, place)
+            with loop(shape.keys, shape.keys + shape.channels) as column:
+                row.store(column, point.load(column * stride, 1))
             state.store(0, (latest > NO_ROW).select(latest, place))
             anchor.store(0, latest.max(place))
-            add_rows(shape, state, anchor, point, count.like(1), parameters)
+            add_rows(shape, state, anchor, row, count.like(1), parameters)

@@ -15,7 +15,7 @@ from dasknw.model.fit import Fit
 from dasknw.model.sums import Sums
 from dasknw.routes.sorted import moments
 from dasknw.routes.sorted.moments import NO_ROW, Shape
-from dasknw.routes.sorted.order import Keys, copy_row
+from dasknw.routes.sorted.order import Keys
 from dasknw.routes.sorted.pieces import pieces_of
 from dasknw.simd.compiler import (
     FloatsIn,
@@ -141,15 +141,13 @@ def _merge(
 ) -> int:
     """Add all the rows, and return how many queries were answered: all, if the stream `ends`."""
     events, row, answered = np.empty((_EVENTS, moments.EVENT), np.uint64), 0, 0
-    added = np.zeros((_EVENTS + 1, rows.shape[1]))  # vectors read past the end of a row
     while True:
         count = 0
         for _ in range(_EVENTS):
             waits = answered < len(live)
             query = live[np.uint64(answered)] if waits else 0
             if row < len(rows) and (not waits or _before(rows, row, queries, query, keys.time)):
-                copy_row(rows, row, added, count)
-                event = at(states, _group(rows, row, keys)), at(added, count), np.uint64(0)
+                event = at(states, _group(rows, row, keys)), at(rows, row), np.uint64(0)
                 row += 1
             elif waits and (ends or row < len(rows)):
                 state = at(states, _group(queries, query, keys))
@@ -159,7 +157,7 @@ def _merge(
                 break
             events[count, 0], events[count, 1], events[count, 2] = event
             count += 1
-        _replay(replay, at(events), count, at(table), at(parameters))
+        _replay(replay, at(events), count, rows.strides[1] // 8, at(table), at(parameters))
         if count < _EVENTS:
             return answered
 

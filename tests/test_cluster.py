@@ -1,6 +1,7 @@
 """The cluster executor's contract, on real scheduler and worker processes."""
 
 import dataclasses
+import gc
 import logging
 import operator
 import os
@@ -298,6 +299,15 @@ def test_tls_admits_only_clients_with_a_certificate(tmp_path):
             refused = pytest.raises(DasknwError, match=r"(?s)Cannot reach.*certificates")
             with impatient("1s"), dask.config.set(settings), refused:
                 on(secure.address)
+
+
+def test_no_client_is_collected_while_another_starts(cluster, monkeypatch):
+    collecting, start = [], Client.start
+    monkeypatch.setattr(
+        Client, "start", lambda *a, **k: collecting.append(gc.isenabled()) or start(*a, **k)
+    )
+    with on(cluster):
+        assert collecting == [False] and gc.isenabled()
 
 
 def test_the_scheduler_is_lost(tmp_path):

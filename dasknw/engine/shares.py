@@ -20,6 +20,7 @@ class TaskCounter(Executor):
 
     def submit(self, function: Callable[..., Any], *args: Any, stage: str = "") -> Ref:
         self.tasks[stage] += 1
+        return stage
 
 
 def task_sizes(plan: Plan, tasks: Counter[str]) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import gc
 import itertools
 import logging
 import pickle
@@ -9,8 +10,8 @@ import time
 import uuid
 import warnings
 import weakref
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -207,10 +208,25 @@ class ClusterExecutor(Executor):
         )
 
 
+@contextmanager
+def uncollected() -> Iterator[None]:
+    """Pause garbage collection. Dask deadlocks if a client is collected while another starts."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 def _connect(address: str) -> Client:
     """Connect with the security that Dask's configuration gives."""
     try:
-        with warnings.catch_warnings(action="ignore", category=VersionMismatchWarning):
+        with (
+            uncollected(),
+            warnings.catch_warnings(action="ignore", category=VersionMismatchWarning),
+        ):
             join = partial(Client, address, set_as_default=False, name="dasknw")
             with suppress(AssertionError):  # Dask's own thread took over ten seconds to start
                 return join()

@@ -16,7 +16,7 @@ from dask.utils import parse_bytes
 from distributed import LocalCluster, Nanny
 
 from dasknw.errors import DasknwError
-from dasknw.executors.cluster import ClusterExecutor, log
+from dasknw.executors.cluster import ClusterExecutor, log, uncollected
 from dasknw.executors.memory import PROCESS_BYTES, memory_limit
 
 SETTINGS = {
@@ -39,7 +39,7 @@ def start_local_cluster(workers: int | None, each: str | None) -> ClusterExecuto
     dashboard = sys.stderr.isatty() and bool(find_spec("bokeh"))  # it slows the start
     with ExitStack() as cleanup:
         try:
-            with _spawning:
+            with _spawning, uncollected():
                 cluster = LocalCluster(
                     worker_class=_Nanny,
                     n_workers=workers,

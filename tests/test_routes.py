@@ -371,3 +371,12 @@ def test_the_comparison_notices_a_small_fault(column):
     result.loc[10, column] *= 1 + (1e-8 if column == "prediction" else 1e-2)
     with pytest.raises(AssertionError):
         support.assert_promise_kept(result, TRAIN, QUERY, **options)
+
+
+@pytest.mark.parametrize(("metric", "bandwidth"), [("euclidean", 0.7), ("cosine", 0.02)])
+def test_hundreds_of_features_are_measured_in_a_loop(metric, bandwidth):
+    rows = pd.DataFrame(np.random.default_rng(0).random((70, 201))).add_prefix("x")
+    options = {"target": "x200", "features": list(rows)[:200], "kernel": "exponential"}
+    assert_matches_reference(
+        "direct", rows[5:], rows[:5], metric=metric, bandwidth=bandwidth, **options
+    )

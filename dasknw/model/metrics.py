@@ -70,10 +70,22 @@ class Metric:
         return np.ones(1)
 
 
-class Euclidean(Metric):
+class Quadratic(Metric):
+    """A metric that depends only on the sum of the squared offsets."""
+
     def norm(self, offsets: list[Any], chords: tuple[int, ...]) -> Distance:
-        squared = _squared(offsets)
-        return distance(squared.sqrt() if offsets[1:] else abs(offsets[0]), squared)
+        return self.of_squares(_squared(offsets))
+
+    def of_squares(self, total: Any) -> Distance:
+        raise NotImplementedError
+
+
+class Euclidean(Quadratic):
+    def norm(self, offsets: list[Any], chords: tuple[int, ...]) -> Distance:
+        return super().norm(offsets, chords) if offsets[1:] else distance(abs(offsets[0]))
+
+    def of_squares(self, total: Any) -> Distance:
+        return distance(total.sqrt(), total)
 
 
 class Manhattan(Metric):
@@ -98,7 +110,7 @@ class Minkowski(Metric):
         return longest * total.power(1 / self.p)
 
 
-class Cosine(Metric):
+class Cosine(Quadratic):
     """1 - cos, which is half the squared chord between unit vectors. The fit sees raw features."""
 
     one_bandwidth, order = True, 2
@@ -116,8 +128,8 @@ class Cosine(Metric):
         found = [math.sqrt(2 * width) for width in widths] + [1.0] * len(widths) * polynomial
         return found, range(len(widths), len(found))
 
-    def norm(self, offsets: list[Any], chords: tuple[int, ...]) -> Distance:
-        return distance(_squared(offsets))
+    def of_squares(self, total: Any) -> Distance:
+        return distance(total)
 
     def typical(self, points: np.ndarray, others: np.ndarray) -> np.ndarray:
         lengths = np.linalg.norm(points, axis=1) * np.linalg.norm(others, axis=1)

@@ -8,9 +8,10 @@ from dasknw.model import metrics
 from dasknw.model.kernels import Distance, Kernel, UserFunction
 from dasknw.model.signature import KernelSignature
 from dasknw.routes.pairwise import functions
-from dasknw.simd.lanes import Lanes, Mask, Memory, Variable, constant
+from dasknw.simd.lanes import Index, Lanes, Mask, Memory, Variable, constant, loop
 
 _EDGE = 2e-15  # rounding in u^2: a 3-4-5 triangle's corner lies on the window's edge
+_MOST_UNROLLED = 96  # axes. More fit in no registers, and would take long to compile
 _POLE = 4096  # the exponent of K at a pole, beside which every finite weight is 0
 _NEAREST = 1e-60  # a row that is nearer to a pole, yet off it, weighs as if it were here
 
@@ -41,12 +42,12 @@ class QueryLanes:
     def error_budget(self) -> Lanes:
         return self._parameters.each(0)
 
-    def scaled(self, difference: Lanes, column: int) -> Lanes:
+    def scaled(self, difference: Lanes, column: Index | int) -> Lanes:
         if self._divides and column == 0:
             return difference / self._parameters.each(1 + self.layout.discrete.stop)
         return difference * self._parameters.each(1 + column)
 
-    def offset(self, row: Memory, column: int) -> Lanes:
+    def offset(self, row: Memory, column: Index | int) -> Lanes:
         """Return how many bandwidths the row lies beyond each query."""
         return self.scaled(row.each(column) - self.columns[column], column)
 
@@ -84,6 +85,12 @@ class QueryLanes:
             points = [self.columns[a] for a in axes], [row.each(a) for a in axes]
             raw = self._checked(functions.metric(metric.probed, *points))
             distance = metrics.distance(self.scaled(raw, 0))
+        elif isinstance(metric, metrics.Quadratic) and len(axes) > _MOST_UNROLLED:
+            total = Variable(constant(0))
+            with loop(0, len(axes)) as axis:
+                offset = self.offset(row, axis)
+                total.lanes = offset.fma(offset, total.lanes)
+            distance = metric.of_squares(total.lanes)
         else:
             distance = self.norm([self.offset(row, axis) for axis in axes])
         gaps = [abs(row.each(column) - self.columns[column]) for column in self.layout.discrete]

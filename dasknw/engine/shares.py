@@ -27,10 +27,8 @@ def task_sizes(plan: Plan, tasks: Counter[str]) -> dict[str, float]:
     """Return the share of one task of each stage. Most checks find nothing to do, so have none."""
     width, cost = plan.routes[0].fit.layout.width, sum(route.cost for route in plan.routes)
     rows, builds = plan.run.source.rows, bool(tasks["Summarising"] or tasks["Indexing"])
-    reading, building = (
-        READ_NANOSECONDS * width * rows,
-        builds * min(_BUILD_NANOSECONDS * rows, 0.9 * cost),
-    )
+    reading = READ_NANOSECONDS * width * rows
+    building = builds * min(_BUILD_NANOSECONDS * rows, 0.9 * cost)
     asking = (cost - building) / (1 + bool(tasks["Finding neighbours"]))
     costs = {
         "Summarising": reading + building,

@@ -81,12 +81,11 @@ class Server:
         """Return the routes for few queries, or none if they would keep nothing."""
         run.model.variables.check_queries(queries.schema)
         # Only whether the queries follow the rows in time can change the fits.
-        [fits] = (
-            fits_for(run, [options], queries) if options.past_only or options.half_life else [[]]
-        )
+        timed = options.past_only or options.half_life
+        fits = fits_for(run, [options], queries)[0] if timed else []
         key = options.interval, options.gradient, *(fit.layout for fit in fits)
         if (routes := self._routes.get(key)) is None:
-            [fits] = fits_for(run, [options], queries)
+            fits = fits or fits_for(run, [options], queries)[0]
             count, like = run.model.rows // _ROWS_PER_QUERY, MemorySource(run.model.training.sample)
             routes = routes_for(run, fits, count, like, lasting=True)
             routes = routes if _keeps(scheduled(run, queries, routes, [len(routes)])) else []

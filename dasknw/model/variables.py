@@ -272,13 +272,11 @@ class _Request:
 
 def variables_for(options: Regression, schema: pa.Schema) -> Variables:
     """Return `Variables(options, schema)`, which a loop of small fits then makes only once."""
-    if callable(options.kernel) or callable(
-        options.metric
-    ):  # which may not pickle, or only by name
+    # A function may not pickle, or only by name.
+    if callable(options.kernel) or callable(options.metric):
         return Variables(options, schema)
-    return _variables(
-        _Request((pickle.dumps(vars(options)), schema.serialize().to_pybytes()), options, schema)
-    )
+    key = pickle.dumps(vars(options)), schema.serialize().to_pybytes()
+    return _variables(_Request(key, options, schema))
 
 
 @lru_cache(16)

@@ -99,8 +99,8 @@ def score_files(train, query, pieces, **options):
 
 def score_estimator(train, query, *, target, weight=None, **options):
     keys = [*options["features"], *options.get("by", ()), options.get("past_only")]
-    keys += options.get("half_life", ())
-    keys += options.get("half_life", ())
+    keys += [*options.get("half_life", ()), *options.get("regressors", ())]
+    keys += [options.get("exposure"), options.get("clustered_by")]
     model = dasknw.KernelRegressor(**options)
     model.fit(
         train[[name for name in train if name in keys]],

@@ -42,7 +42,7 @@ SMALL_ROWS = 100_000  # the same, for one pass over the training rows
 _SHOWN_QUERIES = 100  # fewer are not worth a thread that shows progress
 _HERE, _PYTHON = Cluster(), sys.implementation.cache_tag
 _REBUILT = "_run", "_server", "_cluster"  # and so left out of pickles
-_ROLES = ("by", "past_only", "half_life")  # whose columns need not be features
+_ROLES = ("regressors", "by", "past_only", "half_life")  # whose columns need not be features
 _NAMING = ("features", "categorical", "ordinal", "periodic", "geo", "bandwidth", *_ROLES)
 _PLAIN = str, float, int, bool, type(None)  # parameters that cannot change, and so can be keys
 _remembered = lru_cache(64, typed=True)(Regression)  # a loop of small fits checks them only once
@@ -86,6 +86,7 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         degree: int | str = 0,
         neighbors: float | str | None = None,
         features: Sequence[str] | None = None,
+        regressors: Sequence[str] = (),
         by: Sequence[str] = (),
         categorical: Sequence[str] = (),
         ordinal: Sequence[str] | Mapping[str, Sequence[Any]] = (),
@@ -112,6 +113,7 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         self.degree = degree
         self.neighbors = neighbors
         self.features = features
+        self.regressors = regressors
         self.by = by
         self.categorical = categorical
         self.ordinal = ordinal

@@ -332,6 +332,17 @@ def as_line(field: pa.Field, options: Regression, role: str) -> Feature:
     return Time.claim(field, options) or Number(field.name, (field.name,))
 
 
+def as_regressor(field: pa.Field, options: Regression) -> Feature:
+    """As `as_line`, with booleans as 0 and 1."""
+    if sort_of(field.type) == "text":
+        raise InputError(
+            f"The regressor {field.name!r} holds text. Make it a feature, or store a column of "
+            "0 and 1 for each of its labels but one."
+        )
+    require(field, ("numbers", "booleans", *TIMES), "A regressor")
+    return Time.claim(field, options) or Number(field.name, (field.name,))
+
+
 def values_of(features: Iterable[Feature], columns: Columns, origins: Mapping[str, int]) -> Values:
     """Return the raw values of these features' columns, each less its feature's origin."""
     found: Values = {}

@@ -5,7 +5,7 @@ by a bandwidth here: routes subtract first, which keeps large offsets exact.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -14,6 +14,12 @@ import numpy as np
 from dasknw.model.features import Feature, Values
 from dasknw.model.metrics import Euclidean, Metric
 from dasknw.model.training_statistics import TrainingStatistics
+
+_FARTHEST = 1e60  # widths to which a regressor is clipped, so that its fourth power is finite
+
+
+class Regressor(Feature):
+    """The kind of a direction that is no part of the polynomial, and has only a linear term."""
 
 
 class Direction(NamedTuple):
@@ -32,12 +38,14 @@ class Geometry:
     """The map from raw values, (rows,) for each column, to points: (coordinates, rows).
 
     The first coordinates are the axes, on which distances are measured. Any others serve only the
-    local polynomial.
+    local fit: the polynomial's come first, and then those of the `regressors`.
 
     features    those of `all_features` that have coordinates
     chords      how many axes each feature with a finite bandwidth spans
     widths      (coordinates,): what an offset along each is divided by
     directions  those along which the local polynomial varies: one for each column
+    regressors  those that need a coordinate of their own, each with its direction
+    linear      the number of every regressor's direction, counting those two lists as one
     steps       for each column with a finite bandwidth, a small step and its `slope_unit`
     """
 
@@ -48,6 +56,7 @@ class Geometry:
         metric: Metric,
         polynomial: bool,
         training: TrainingStatistics,
+        regressors: Sequence[Feature] = (),
     ) -> None:
         self.all_features = features
         extent = {f.name: training.extent(f) for f in features}
@@ -69,6 +78,17 @@ class Geometry:
             for f, start in zip(self.features * bool(fitted), starts, strict=False)
             for index in range(len(f.columns))
         )
+        # A regressor that the polynomial has already shares that feature's linear term.
+        shared = self.owners if polynomial and not metric.one_bandwidth else []
+        own = [f for f in regressors if f not in shared]
+        self.regressors = {
+            f: Direction(Regressor, len(self.widths) + at, 0) for at, f in enumerate(own)
+        }
+        self.linear = tuple(
+            shared.index(f) if f in shared else len(self.directions) + own.index(f)
+            for f in regressors
+        )
+        self.widths += [_typical_range(f, training) for f in own]
         self.vast = any(extent[name] > 1e250 * length for name, length in lengths.items())
         self.steps: dict[str, tuple[float, float]] = {}
         for f in measured:
@@ -86,7 +106,12 @@ class Geometry:
             return [values[name] for feature in self.features for name in feature.columns]
         each = (f.embedded(*(values[name] for name in f.columns)) for f in self.features)
         points = [coordinate for some in each for coordinate in some]
-        return self.metric.transformed(points)[: len(self.widths)]
+        return self.metric.transformed(points)[: len(self.widths) - len(self.regressors)]
+
+    def regressor_coordinates(self, values: Values) -> list[np.ndarray]:
+        """Return the coordinates that follow those of `coordinates`."""
+        ends = {f.name: _FARTHEST * self.widths[each.start] for f, each in self.regressors.items()}
+        return [values[name].clip(-end, end) for name, end in ends.items()]
 
     def jacobian(self, points: np.ndarray) -> tuple[list[str], np.ndarray]:
         """Return columns, and how fast the offset along each direction grows with each column.
@@ -99,3 +124,13 @@ class Geometry:
             jacobian[at, at] = feature.speeds(*points[direction.coordinates])[direction.column]
         widths = np.array([self.widths[direction.start] for direction in self.directions])
         return names, self.metric.chained(jacobian) / widths[:, None]
+
+
+def _typical_range(feature: Feature, training: TrainingStatistics) -> float:
+    """Return a power of two near the range of most rows, which a few wild values do not stretch."""
+    values = np.sort(feature.values(training.sample)[feature.name])
+    values = values[np.isfinite(values)]
+    middle = (
+        values[-1 - len(values) // 20] / 2 - values[len(values) // 20] / 2 if len(values) else 0
+    )
+    return 2.0 ** min(math.ceil(math.log2(middle or training.extent(feature) or 1)), 800)

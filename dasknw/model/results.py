@@ -19,8 +19,9 @@ STATUSES = (
     "no_support",
     "unseen_category",
     "missing_feature",
+    "few_rows",
 )
-OK, EXTRAPOLATED, REDUCED_DEGREE, NO_SUPPORT, UNSEEN_CATEGORY, MISSING_FEATURE = range(6)
+OK, EXTRAPOLATED, REDUCED_DEGREE, NO_SUPPORT, UNSEEN_CATEGORY, MISSING_FEATURE, FEW_ROWS = range(7)
 
 Result = dict[str, np.ndarray]  # by the engine's own names. Numbers are float64, with NaN for null
 

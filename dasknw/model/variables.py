@@ -15,7 +15,16 @@ from dasknw.model import columns as convert
 from dasknw.model import units
 from dasknw.model.columns import Column, Columns, Sort, note, require, sort_of
 from dasknw.model.disguises import refuse_disguised
-from dasknw.model.features import DROPPED, FEATURES, Feature, Number, Values, as_line, values_of
+from dasknw.model.features import (
+    DROPPED,
+    FEATURES,
+    Feature,
+    Number,
+    Values,
+    as_line,
+    as_regressor,
+    values_of,
+)
 from dasknw.model.metrics import METRICS, metric_for
 from dasknw.options import Regression, Width
 
@@ -26,7 +35,8 @@ def roles(options: Regression) -> tuple:
     """Return the options that `Variables` depends on, apart from targets, weights and groups."""
     kinds = options.categorical, options.ordinal, options.periodic, options.geo
     times = options.past_only, options.gap, *options.half_life
-    return options.features, *kinds, times, options.metric, options.p, options.degree
+    terms = options.degree, getattr(options, "regressors", ())
+    return options.features, *kinds, times, options.metric, options.p, *terms
 
 
 class Variables:
@@ -34,7 +44,7 @@ class Variables:
 
     `features` are those that bear on the result. The rest of `declared` are `ignored`, and may
     have gaps. The bandwidths say which those are, unless `ignoring` names them. `clock` and
-    `recency` read the columns of `past_only` and `half_life`.
+    `recency` read the columns of `past_only` and `half_life`. `regressors` may be features too.
     """
 
     def __init__(
@@ -73,8 +83,10 @@ class Variables:
         used = [name for feature in self.features for name in feature.columns]
         for name in used:
             require(fields[name], get_args(Sort), "A feature")
+        linear = getattr(options, "regressors", ())
+        self.regressors = [as_regressor(fields[name], options) for name in linear]
         # A gap in one of these costs a training row or a query.
-        required = *used, *self.by, self.past_only, *options.half_life
+        required = *used, *linear, *self.by, self.past_only, *options.half_life
         self.required = tuple(dict.fromkeys(filter(None, required)))
         self.gradient_columns = [name for f in self.declared if f.continuous for name in f.columns]
         self.continuous = [feature for feature in self.features if feature.continuous]
@@ -108,8 +120,8 @@ class Variables:
 
     @cached_property
     def lines(self) -> list[Feature]:
-        """Those of `clock` and `recency` that are not continuous features too."""
-        lines = dict.fromkeys(filter(None, (self.clock, self.recency)))
+        """Those of `clock`, `recency` and `regressors` that are not continuous features too."""
+        lines = dict.fromkeys(filter(None, (self.clock, self.recency, *self.regressors)))
         return [line for line in lines if line not in self.continuous]
 
     def _check_method(self, options: Regression) -> None:
@@ -119,6 +131,15 @@ class Variables:
                 raise InputError(
                     f"This metric compares plain numbers, and {feature.name!r} is a {feature.kind} "
                     f"feature. Use {', '.join(some)} or {last}."
+                )
+        for name in (each.name for each in self.regressors):
+            if name in (*self.targets, *self.by):
+                role = "`by`, so it is constant in every fit" if name in self.by else "`target`"
+                raise InputError(f"The regressor {name!r} is also in {role}. Choose one.")
+            if name == "intercept":
+                raise InputError(
+                    "The regressor 'intercept' clashes with `coefficient_intercept`, which every "
+                    "fit has. Leave the column out, or rename it."
                 )
         coordinates = sum(feature.coordinates for feature in self.continuous)
         least = 0 if options.degree == "auto" else options.degree

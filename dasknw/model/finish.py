@@ -43,6 +43,8 @@ def finish(fit: Fit, queries: Queries, sums: Sums, certify: bool) -> Draft:
         name: np.full((fit.layout.targets, count), holds.null)
         for name, holds in results.quantities(fit.options, fit.variables, fit.statistics).items()
     }
+    carried = (name for statistic in fit.statistics for name in statistic.carried(fit))
+    found |= {name: np.full((fit.layout.targets, count), np.nan) for name in carried}
     uncertified = np.zeros(count, bool)
     each = max(sums.values.shape[1], fit.layout.coordinates**2 * fit.options.gradient)
     step = max(16, _BATCH_VALUES // each)
@@ -106,8 +108,10 @@ def columns(fit: Fit, queries: Queries, draft: Draft) -> results.Result:
     found = draft.quantities
     for statistic in fit.statistics:
         found = statistic.assemble(fit, queries, found)
+    carried = {name for statistic in fit.statistics for name in statistic.carried(fit)}
     return {
         results.column_name(name, target, fit.options): values[index]
         for index, target in enumerate(fit.encoder.targets)
         for name, values in found.items()
+        if name not in carried
     }

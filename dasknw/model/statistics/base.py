@@ -44,6 +44,10 @@ class Statistic:
         """List the sums that it needs. Those that several statistics list are summed once."""
         return ()
 
+    def carried(self, fit: Fit) -> list[str]:
+        """Name what `finish` returns beside its columns. A later stage reads it from the draft."""
+        return []
+
     def finish(self, local: LocalFit) -> Quantities:
         """Return its columns for a batch of queries. Those without support stay null.
 

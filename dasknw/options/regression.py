@@ -169,10 +169,14 @@ class Regression(Options):
     halves, such as "30d", or "auto". The column need not be a feature."""
 
     family: Annotated[
-        Literal["gaussian"] | None, Read(values.optional(lambda v: values.choice(v, ["gaussian"])))
+        Literal["gaussian", "binomial", "poisson"] | None,
+        Read(values.optional(lambda v: values.choice(v, ["gaussian", "binomial", "poisson"]))),
     ] = None
-    """A target that holds only 0 and 1 is a probability, and its predictions stay in that range.
-    "gaussian" treats it as any other number."""
+    """For counts of events: "binomial" predicts a probability, and "poisson" a rate. By default a
+    target that holds only 0 and 1 stays in that range; "gaussian" treats it as any other number."""
+
+    exposure: Name = None
+    """With binomial or poisson: the column of trials, or of time at risk. The default is 1."""
 
     interval: Annotated[
         float | None,
@@ -211,7 +215,8 @@ class Regression(Options):
     @property
     def train_columns(self) -> tuple[str, ...]:
         """The columns that training rows must have, each once."""
-        names = (*self.query_columns, *self.target, self.weight, self.validation_group)
+        names = (*self.query_columns, *self.target, self.weight, self.exposure)
+        names += (self.validation_group,)
         return tuple(dict.fromkeys(filter(None, names)))
 
     @field_validator("bandwidth", mode="before")
@@ -258,6 +263,10 @@ class Regression(Options):
             raise ValueError(f"p = {self.p:g} needs metric = 'minkowski'. Set that, or remove p.")
         if self.gap is not None and not self.past_only:
             raise ValueError("`gap` needs `past_only`. Name the time column there, or remove gap.")
+        if self.exposure and self.family not in ("binomial", "poisson"):
+            raise ValueError("`exposure` needs family = 'binomial' or 'poisson'. Set one of them.")
+        if self.exposure in self.target:
+            raise ValueError(f"{self.exposure!r} is both a target and the `exposure`. Choose one.")
         for name in self.half_life:
             if name in self.by:
                 raise ValueError(

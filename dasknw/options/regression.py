@@ -15,6 +15,7 @@ from dasknw.options.values import Width
 MAX_FEATURES = 1_000
 MAX_TARGETS = 256
 MAX_DEGREE = 2
+MAX_REGRESSORS = 50
 
 Name = Annotated[str | None, Read(values.optional(values.name))]
 Names = Annotated[tuple[str, ...], Read(values.names)]
@@ -110,6 +111,10 @@ class Regression(Options):
     features: Annotated[tuple[str, ...], Read(lambda v: values.names(v, MAX_FEATURES))] = ()
     """The columns to predict from. Numbers and times are continuous; text and booleans are
     categorical."""
+
+    regressors: Annotated[tuple[str, ...], Read(lambda v: values.names(v, MAX_REGRESSORS))] = ()
+    """Columns that enter each local fit linearly, and not the distance, as in geographically
+    weighted regression. Their local coefficients are added to the result."""
 
     weight: Name = None
     """A column of sample weights, not negative."""
@@ -209,7 +214,7 @@ class Regression(Options):
     @property
     def query_columns(self) -> tuple[str, ...]:
         """The columns that queries must have, each once."""
-        names = (*self.features, *self.by, self.past_only, *self.half_life)
+        names = (*self.features, *self.regressors, *self.by, self.past_only, *self.half_life)
         return tuple(dict.fromkeys(filter(None, names)))
 
     @property

@@ -5,7 +5,7 @@ import numpy as np
 from dasknw.model.fit import EXP_ERRORS
 from dasknw.model.kernels import has_pole
 from dasknw.model.local_fit import LocalFit, LocalSums
-from dasknw.model.terms import SQUARED_WEIGHT, WEIGHT, Term, monomials
+from dasknw.model.terms import SQUARED_WEIGHT, WEIGHT, Term
 
 _SURELY_SINGULAR = 1e-7  # a term with a smaller share of its own is not worth recomputing for
 _FARTHEST = 7.0  # bandwidths, past which a row's weight outruns any power of its offset
@@ -16,7 +16,7 @@ def certified(local: LocalFit, stable: np.ndarray) -> np.ndarray:
     fit, sums, solution = local.fit, local.sums, local.solution
     tol, layout, mass = fit.options.tol, fit.layout, sums.mass
     bound, offset = sums.bounds([WEIGHT])[0], solution.coefficients[0]
-    if local.degree and (solution.pivots == np.inf).any():
+    if fit.signature.has_slopes and (solution.pivots == np.inf).any():
         bound = bound + _cost_of_dropping(local, bound)
     extent, allowed = sums.high - sums.low, sums.deviation
     push = bound * np.maximum(sums.high - sums.centre - offset, sums.centre + offset - sums.low)
@@ -27,7 +27,7 @@ def certified(local: LocalFit, stable: np.ndarray) -> np.ndarray:
         allowed = np.minimum(allowed, sums.magnitude / 4)
     error = solution.bound(bound, push)
     # Relative errors in the weights act only through the residuals.
-    leverage = np.sqrt(solution.influence[0] * mass) if local.degree else 0.5
+    leverage = np.sqrt(solution.influence[0] * mass) if fit.signature.has_slopes else 0.5
     error += EXP_ERRORS[fit.signature.exp_degree] * extent * leverage
     sure = (stable & (error <= tol * allowed)).all(axis=0) & (bound <= 20 * tol * mass)
     if SQUARED_WEIGHT in layout.channels:
@@ -48,9 +48,9 @@ def _cost_of_dropping(local: LocalFit, bound: np.ndarray) -> np.ndarray:
     doubted = (solution.pivots == np.inf) & ~(
         solution.own <= _SURELY_SINGULAR * solution.lengths**2
     )
-    cost, basis = np.zeros(len(bound)), monomials(fit.signature.polynomial, local.degree)
+    cost, basis = np.zeros(len(bound)), fit.signature.basis(local.degree)
     order = 2 * local.degree
-    for at, (column, step, origin) in fit.lattices.items():
+    for at, (column, step, origin) in fit.lattices.items() if order else ():
         terms = [index for index, monomial in enumerate(basis) if at in monomial]
         excused = ((sums.rows[:, column] + origin % step) % step == 0) & doubted[terms].any(axis=0)
         off = abs(sums.of([Term(WEIGHT, (at,) * order)])[0]) + bound

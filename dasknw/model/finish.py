@@ -77,14 +77,15 @@ def _fill(out: Quantities, sums: LocalSums, certify: bool) -> np.ndarray | bool:
     out["kernel_mass"][:] = mass = np.ldexp(sums.mass, sums.exponent)
     out["status"][:] = mass < sums.faint
     np.copyto(out["status"], np.uint8(results.NO_SUPPORT), where=~waiting)
-    attempts = [(degree, share) for degree in range(top, 0, -1) for share in _SINGULAR]
-    for attempt, (degree, singular) in enumerate([*attempts, (0, 0.0)]):
+    degrees = range(top, -1 if fit.signature.regressors else 0, -1)
+    attempts = [(degree, share) for degree in degrees for share in _SINGULAR]
+    for attempt, (degree, singular) in enumerate([*attempts, (0, 1.0)]):  # which leaves the mean
         approximate = (
             certify and not attempt and bool(fit.error_budget) and not fit.signature.compact
         )
         local = LocalFit(sums, degree, singular, approximate)
-        take, whole = waiting, np.array(degree == top)
-        if degree:
+        take, whole = waiting, np.array(degree == top and singular < 1)
+        if singular < 1:
             allowed = max(fit.options.tol, 1e-8) * sums.deviation
             rounding = local.solution.rounding(sums.deviation)
             take = waiting & ((rounding <= allowed) | (np.isfinite(rounding) & (allowed == 0)))
@@ -93,13 +94,13 @@ def _fill(out: Quantities, sums: LocalSums, certify: bool) -> np.ndarray | bool:
         for statistic in fit.statistics:
             for name, values in statistic.finish(local).items():
                 np.copyto(out[name], values, where=chosen)
-        if top:
+        if attempts:
             np.copyto(out["status"], np.uint8(results.REDUCED_DEGREE), where=take & ~whole)
         if approximate:
             uncertified |= ~certified(local, take)
         for imprecise in local.imprecise:
             uncertified |= (imprecise & take).any(axis=0)
-        if not degree or not np.count_nonzero(waiting := waiting & ~take):
+        if singular == 1 or not np.count_nonzero(waiting := waiting & ~take):
             break
     return certify and uncertified
 

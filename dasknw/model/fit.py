@@ -100,7 +100,8 @@ class Fit:
         if self.signature.compact:
             return 0.0
         # Their charges already count the offsets, so they need less of the margin for slopes.
-        return self.error_budget * (30 if self.signature.degree and self.needs_certifying else 1)
+        sloped = self.signature.has_slopes and self.needs_certifying
+        return self.error_budget * (30 if sloped else 1)
 
     @cached_property
     def parameters(self) -> np.ndarray:
@@ -145,7 +146,7 @@ class Fit:
     @property
     def needs_certifying(self) -> bool:
         """Whether pruning within the error budget might still break the promise."""
-        delicate = self.signature.degree > 0 or SQUARED_WEIGHT in self.layout.channels
+        delicate = self.signature.has_slopes or SQUARED_WEIGHT in self.layout.channels
         exact = self.signature.compact or self.error_budget <= ROUNDING
         return delicate and not (exact or self.rough)
 

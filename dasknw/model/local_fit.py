@@ -10,7 +10,7 @@ from dasknw.model.fit import Fit
 from dasknw.model.signature import KernelSignature
 from dasknw.model.solve import solve
 from dasknw.model.sums import MASS, SHIFT, bound_column, sum_column
-from dasknw.model.terms import WEIGHT, Channel, Term, monomials
+from dasknw.model.terms import WEIGHT, Channel, Term
 
 _NO_NOISE = np.zeros(1)
 
@@ -68,14 +68,14 @@ class LocalSums:
 
 @lru_cache(256)
 def _design_columns(signature: KernelSignature, degree: int, channel: Channel) -> np.ndarray:
-    basis = monomials(signature.polynomial, degree)
+    basis = signature.basis(degree)
     terms = [[Term(channel, tuple(sorted(a + b))) for a in basis] for b in basis]
     return np.array([[sum_column(signature, term) for term in row] for row in terms])
 
 
 @lru_cache(256)
 def _right_columns(signature: KernelSignature, degree: int) -> np.ndarray:
-    basis, channels = monomials(signature.polynomial, degree), signature.layout.of_targets(1)
+    basis, channels = signature.basis(degree), signature.layout.of_targets(1)
     return np.array([[sum_column(signature, Term(y, m)) for y in channels] for m in basis])
 
 
@@ -93,7 +93,7 @@ class LocalFit:
         self.imprecise: list[np.ndarray] = []
         prediction = self.solution.coefficients[0] + sums.centre
         held = np.minimum(np.maximum(prediction, sums.low), sums.high)
-        if degree:
+        if degree or sums.signature.regressors:
             held = np.where(sums.low == sums.high, held, prediction)
             held = np.where(np.c_[self.fit.probabilities], held.clip(0, 1), held)
         self.prediction = held * sums.unit

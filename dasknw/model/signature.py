@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain, combinations_with_replacement
 
-from dasknw.model.geometry import Direction
+from dasknw.model.geometry import Direction, Regressor
 from dasknw.model.kernels import KERNELS, Kernel, UserFunction
 from dasknw.model.metrics import Euclidean, Metric, UserMetric
-from dasknw.model.terms import Channel, Term
+from dasknw.model.terms import Channel, Monomial, Term, monomials
 
 
 @dataclass(frozen=True)
@@ -87,12 +88,13 @@ class KernelSignature:
     kernel: str | UserFunction
     metric: Metric  # on the axes, after any change of coordinates
     chords: tuple[int, ...]  # how many axes each feature spans
-    directions: tuple[Direction, ...]  # of the local polynomial
+    directions: tuple[Direction, ...]  # of the local polynomial, and then of regressors
     degree: int
     adaptive: bool  # each query has its own window: 1 / radius^2, and whether K is flat in it
     vast: bool  # some row, such as a placeholder of 1e308, is so far off that offsets overflow
     exp_degree: int  # of the polynomial that stands for 2^t
     apart: bool = False  # no row lies on a query, which makes a kernel with a pole quicker
+    regressors: tuple[int, ...] = ()  # the number of each one's direction
     terms: tuple[Term, ...] = field(default=(), hash=False)  # the first is the kernel mass
 
     def summing(self, terms: Iterable[Term]) -> "KernelSignature":
@@ -105,8 +107,24 @@ class KernelSignature:
 
     @property
     def polynomial(self) -> range:
-        """The numbers by which monomials name the directions."""
-        return range(len(self.directions))
+        """The numbers by which monomials name the polynomial's directions."""
+        return range(sum(each.kind is not Regressor for each in self.directions))
+
+    @property
+    def has_slopes(self) -> bool:
+        """Whether the local fit is more than a weighted mean."""
+        return bool(self.degree or self.regressors)
+
+    def basis(self, degree: int) -> list[Monomial]:
+        """List the local fit's terms: the constant, the regressors, then the polynomial's."""
+        return list(dict.fromkeys([(), *zip(self.regressors), *monomials(self.polynomial, degree)]))
+
+    def products(self, degree: int, factors: int) -> list[Monomial]:
+        """List the distinct products of so many terms of the basis, by rising degree."""
+        if not self.regressors:
+            return monomials(self.polynomial, degree * factors)
+        each = combinations_with_replacement(self.basis(degree), factors)
+        return sorted({tuple(sorted(chain(*some))) for some in each}, key=lambda m: (len(m), m))
 
     @cached_property
     def positions(self) -> dict[Term, int]:

@@ -60,7 +60,7 @@ def solve(design: np.ndarray, right: np.ndarray, singular: float, noise: np.ndar
         whitened[j, j] = 1
         pivot = diagonal[j] - np.einsum("km,km->m", multiple, overlap)
         error = noise * abs(whitened[j, : j + 1]).sum(axis=0) ** 2 * bool(j)
-        own[j], least = pivot + error, np.maximum(singular * abs(diagonal[j]), 4 * error)
+        own[j], least = pivot + error, np.maximum(singular * abs(diagonal[j]) * bool(j), 4 * error)
         pivots[j] = np.where(pivot > least, pivot, np.inf)
     scaled = whitened / pivots[:, None]
     coefficients = np.einsum("kim,ktm->itm", scaled, np.einsum("kim,itm->ktm", whitened, right))

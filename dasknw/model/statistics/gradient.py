@@ -24,7 +24,7 @@ class Gradient(Statistic):
 
     def terms(self, signature: KernelSignature) -> list[Term]:
         layout, slope = signature.layout, not signature.gaussian  # there -K'(u) / u is K itself
-        axes = signature.polynomial if signature.radial and not signature.degree else ()
+        axes = signature.polynomial if signature.radial and not signature.has_slopes else ()
         return [Term(y, (axis,), slope) for axis in axes for y in (WEIGHT, *layout.of_targets(1))]
 
     def finish(self, local: LocalFit) -> Quantities:
@@ -37,7 +37,7 @@ class Gradient(Statistic):
             return found
         names, jacobian = fit.encoder.geometry.jacobian(sums.rows.T)
         if local.degree:
-            linear = slice(1, 1 + len(jacobian))
+            linear = [fit.signature.basis(1).index((at,)) for at in fit.signature.polynomial]
             slopes, lost = solution.coefficients[linear], solution.pivots[linear] == np.inf
         else:
             moved = sums.of(terms).reshape(len(names), -1, len(sums.mass))

@@ -8,7 +8,7 @@ from dasknw.model.local_fit import LocalFit
 from dasknw.model.signature import KernelSignature
 from dasknw.model.statistics.base import Holds, Quantities, Statistic
 from dasknw.model.student import half_width
-from dasknw.model.terms import SQUARED_WEIGHT, Term, monomials
+from dasknw.model.terms import SQUARED_WEIGHT, Term
 from dasknw.model.variables import Variables
 from dasknw.options import Regression
 
@@ -24,7 +24,7 @@ class Interval(Statistic):
 
     def terms(self, signature: KernelSignature) -> Iterator[Term]:
         yield from map(Term, signature.layout.of_targets(2))
-        for monomial in monomials(signature.polynomial, 2 * signature.degree):
+        for monomial in signature.products(signature.degree, 2):
             yield Term(SQUARED_WEIGHT, monomial)
 
     def finish(self, local: LocalFit) -> Quantities:

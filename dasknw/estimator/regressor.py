@@ -42,7 +42,8 @@ SMALL_ROWS = 100_000  # the same, for one pass over the training rows
 _SHOWN_QUERIES = 100  # fewer are not worth a thread that shows progress
 _HERE, _PYTHON = Cluster(), sys.implementation.cache_tag
 _REBUILT = "_run", "_server", "_cluster"  # and so left out of pickles
-_ROLES = ("regressors", "by", "past_only", "half_life")  # whose columns need not be features
+# Whose columns need not be features.
+_ROLES = ("regressors", "by", "past_only", "half_life", "exposure")
 _NAMING = ("features", "categorical", "ordinal", "periodic", "geo", "bandwidth", *_ROLES)
 _PLAIN = str, float, int, bool, type(None)  # parameters that cannot change, and so can be keys
 _remembered = lru_cache(64, typed=True)(Regression)  # a loop of small fits checks them only once
@@ -96,6 +97,7 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         gap: float | str | None = None,
         half_life: Mapping[str, float | str] | None = None,
         family: str | None = None,
+        exposure: str | None = None,
         interval: float | None = None,
         gradient: bool = False,
         prefix: str | None = None,
@@ -123,6 +125,7 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         self.gap = gap
         self.half_life = half_life
         self.family = family
+        self.exposure = exposure
         self.interval = interval
         self.gradient = gradient
         self.prefix = prefix
@@ -382,7 +385,7 @@ _CLUSTER_DEFAULTS = _defaults(Cluster.model_fields)
 
 def _default_features(columns: list[str], given: dict[str, Any]) -> list[str]:
     """Return the columns that have no other role, or that have a bandwidth all the same."""
-    roles = {name: given[name] for name in (*_ROLES, "validation") if name in given}
+    roles = {name: given[name] for name in (*_ROLES, "validation", "family") if name in given}
     if not roles:
         return columns
     options, bandwidth = Regression(**roles), given.get("bandwidth")

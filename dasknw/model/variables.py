@@ -15,6 +15,7 @@ from dasknw.model import columns as convert
 from dasknw.model import units
 from dasknw.model.columns import Column, Columns, Sort, note, require, sort_of
 from dasknw.model.disguises import refuse_disguised
+from dasknw.model.families import family_of
 from dasknw.model.features import (
     DROPPED,
     FEATURES,
@@ -53,6 +54,7 @@ class Variables:
         if not options.target or not (options.features or options.half_life):
             raise InputError(f"Give `{'features' if options.target else 'target'}`.")
         self.targets, self.weight = options.target, options.weight
+        self.family, self.exposure = family_of(options), options.exposure
         self.by, self.past_only = options.by, options.past_only
         self.roles, self.query_columns = roles(options), options.query_columns
         self.types = {name: _type(schema, name, "training data") for name in options.train_columns}
@@ -97,8 +99,10 @@ class Variables:
             if pa.types.is_duration(self.types[name])
         }
         for name in (*self.targets, *filter(None, [self.weight])):
-            if name not in self.durations:
+            if name not in self.durations or self.family:
                 require(fields[name], ("numbers", "booleans"), "A target or weight")
+        if self.exposure:
+            require(fields[self.exposure], ("numbers", "booleans"), "An exposure")
         self.clock: Feature | None = None
         self.recency: Feature | None = None
         self.gap = 0.0  # in base units
@@ -177,14 +181,15 @@ class Variables:
         values = {
             name: convert.positive(convert.present(a)) for name, a in labels.items() if a.null_count
         }
-        for name in filter(None, (*self.targets, self.weight)):
+        for name in filter(None, (*self.targets, self.weight, self.exposure)):
             values[name] = convert.numbers(columns[name])
         values |= values_of(self.lines, columns, {})
         return values | self.metric.measurable(values_of(self.continuous, columns, {})), labels
 
     def usable(self, values: Values) -> np.ndarray | None:
         """Flag the rows that have every feature, a weight and some target. None if all have."""
-        needed = [values[name] for name in (*self.required, self.weight) if name in values]
+        names = *self.required, self.weight, self.exposure
+        needed = [values[name] for name in names if name in values]
         return convert.usable(needed, [values[name] for name in self.targets])
 
     def instants(self, columns: Columns, gap: float = 0.0) -> tuple[np.ndarray, np.ndarray]:

@@ -84,7 +84,7 @@ class Encoder:
     def identity(self) -> tuple:
         """Equal for encoders that give the same rows from one encoding."""
         geometry, variables = self.geometry, self.variables
-        features = geometry.features, geometry.all_features, self.discrete
+        features = geometry.features, geometry.all_features, self.discrete, geometry.regressors
         roles = variables.metric, geometry.metric, variables.past_only, self.fold, self.recency
         return self.layout, self.embedded, *map(tuple, features), roles, self.ageing, *self.targets
 
@@ -183,14 +183,16 @@ class Encoder:
         instants = variables.instants(batch, gap) if timed else ()
         group = [codes(variables.groups(batch), encoding.groups)] if variables.by else []
         rest = [*instants * self.layout.past_only, *group]
-        checked = [*values.values(), *discrete.values(), *instants[:1], *group]
+        linear = values_of(self.geometry.regressors, batch, encoding.origins)
+        checked = [*values.values(), *linear.values(), *discrete.values(), *instants[:1], *group]
         if self.fold:
             rest.append(numbers(batch[self.fold]))
         weighing = [discrete[feature.name] for feature in self.discrete]
         if variables.recency:
             checked.append(ticks := self._ticks(batch))
             weighing += [ticks] if self.recency else []
-        return self.geometry.coordinates(values, self.embedded) + weighing + rest, checked
+        points = self.geometry.coordinates(values, self.embedded)
+        return points + self.geometry.regressor_coordinates(linear) + weighing + rest, checked
 
     def queries(self, batches: Sequence[Columns], finite_differences: bool) -> Queries:
         """Encode queries. For finite differences, copies follow, moved along each column."""

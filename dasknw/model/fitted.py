@@ -121,7 +121,8 @@ class Model:
             bandwidths = {f.name: bandwidths[f.name] * stretch for f in kept}
             if not options.neighbors:
                 log_unit = round(math.log2(value(str(options.kernel), stretch)))
-        return Geometry(kept, bandwidths, metric, bool(options.degree), self.training), log_unit
+        polynomial, regressors = bool(options.degree), variables.regressors
+        return Geometry(kept, bandwidths, metric, polynomial, self.training, regressors), log_unit
 
     def _time(self, options: Regression, variables: Variables, queries_from: Follows) -> "_Time":
         half_life, ranges, time = variables.half_life(options), self.training.ranges, _Time()
@@ -162,7 +163,7 @@ def _slopes(
         steps[recency.name] = min(steps.get(recency.name, [math.inf])[0], step), recency.slope_unit
         return steps, options.gradient and not options.degree
     radial = isinstance(geometry.metric.on_axes(), Euclidean) and not options.neighbors
-    known = flat or (radial and isinstance(options.kernel, str))
+    known = flat or (radial and isinstance(options.kernel, str) and not options.regressors)
     return steps, options.gradient and not (options.degree or known)
 
 
@@ -205,7 +206,8 @@ def _signature(
         kernel=Probed.at(options.kernel, 0) if callable(options.kernel) else options.kernel,
         metric=geometry.metric.on_axes(),
         chords=geometry.chords,
-        directions=geometry.directions,
+        directions=(*geometry.directions, *geometry.regressors.values()),
+        regressors=geometry.linear,
         degree=int(options.degree),
         adaptive=bool(options.neighbors),
         vast=geometry.vast,
@@ -237,5 +239,5 @@ def _error_budget(options: Regression, span: float, finite_differences: bool) ->
     if finite_differences and options.tol:
         return ROUNDING
     # Slopes magnify errors. Each query is certified, so this margin only spares repeats.
-    margin = 1e-3 if options.degree else 1e-2 if options.gradient else 1.0
+    margin = 1e-3 if options.degree or options.regressors else 1e-2 if options.gradient else 1.0
     return options.tol / (2 * span) * margin

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dasknw.model.local_fit import LocalFit
 from dasknw.model.signature import KernelSignature
 from dasknw.model.statistics.base import Holds, Quantities, Statistic
-from dasknw.model.terms import WEIGHT, Term, monomials
+from dasknw.model.terms import WEIGHT, Term
 from dasknw.model.variables import Variables
 from dasknw.options import Regression
 
@@ -16,9 +16,9 @@ class Prediction(Statistic):
         return {"prediction": Holds.TARGET, "status": Holds.STATUS, "kernel_mass": Holds.NUMBER}
 
     def terms(self, signature: KernelSignature) -> Iterator[Term]:
-        for monomial in monomials(signature.polynomial, 2 * signature.degree):
+        for monomial in signature.products(signature.degree, 2):
             yield Term(WEIGHT, monomial)
-        for monomial in monomials(signature.polynomial, signature.degree):
+        for monomial in signature.basis(signature.degree):
             yield from (Term(y, monomial) for y in signature.layout.of_targets(1))
 
     def finish(self, local: LocalFit) -> Quantities:

@@ -49,7 +49,8 @@ def judge(
     if height is not None:
         most = missed = most * height
     if signature.order:
-        spans = dict.fromkeys(direction.coordinates for direction in signature.directions)
+        used = sorted({direction for term in signature.terms for direction in term.monomial})
+        spans = dict.fromkeys(signature.directions[direction].coordinates for direction in used)
         offsets = (bundle.farthest(box, c) * len(span) ** 0.5 for span in spans for c in span)
         reach = reduce(Lanes.max, offsets, constant(1))
         missed = (most > 0).select(most * reach**signature.order, 0)

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from dasknw.model.columns import Columns, codes, numbers, positive, usable
 from dasknw.model.encoding import Encoding
+from dasknw.model.families import as_rates
 from dasknw.model.features import Feature, Ordinal, Values, values_of
 from dasknw.model.geometry import Geometry
 from dasknw.model.scale import Scale
@@ -71,14 +72,15 @@ class Encoder:
     )  # or else log2 of its factor for each tick, and the last tick
     steps: dict[str, tuple[float, float]]  # for finite differences, as in `Geometry`
     flat: bool  # whether those leave the coordinates alone, as the kernel has no slope
+    keeps_unexposed: bool  # rows without exposure weigh nothing, yet count as neighbours
     embedded: bool = True
+    by_column: bool = False  # whether columns are contiguous: three times as quick to write
 
     def unembedded(self) -> "Encoder":
         """Return one for a grid: it has an axis for each column, and keeps columns contiguous."""
         axes = len(self.geometry.directions)
-        return replace(
-            self, layout=replace(self.layout, axes=axes, coordinates=axes), embedded=False
-        )
+        layout = replace(self.layout, axes=axes, coordinates=axes)
+        return replace(self, layout=layout, embedded=False, by_column=True)
 
     @property
     def identity(self) -> tuple:
@@ -86,24 +88,22 @@ class Encoder:
         geometry, variables = self.geometry, self.variables
         features = geometry.features, geometry.all_features, self.discrete, geometry.regressors
         roles = variables.metric, geometry.metric, variables.past_only, self.fold, self.recency
-        return self.layout, self.embedded, *map(tuple, features), roles, self.ageing, *self.targets
+        form = self.layout, self.embedded, self.keeps_unexposed
+        return *form, *map(tuple, features), roles, self.ageing, *self.targets
 
     @property
     def train_columns(self) -> list[str]:
-        weight = filter(None, [self.variables.weight])
-        return [*self.query_columns, *self.targets, *weight]
+        weights = filter(None, [self.variables.weight, self.variables.exposure])
+        return [*self.query_columns, *self.targets, *weights]
 
     @property
     def query_columns(self) -> list[str]:
         return [*self.variables.query_columns, *filter(None, [self.fold])]
 
     def rows(self, batches: Sequence[Columns], by_column: bool = False) -> np.ndarray:
-        """Encode training rows, leaving out those that are incomplete or weigh nothing.
-
-        `by_column` keeps each column contiguous, which is three times as quick to write.
-        """
+        """Encode training rows, leaving out those that are incomplete or weigh nothing."""
         shape = sum(len(batch[self.targets[0]]) for batch in batches), self.layout.width
-        rows = np.empty(shape, order="F" if by_column or not self.embedded else "C")
+        rows = np.empty(shape, order="F" if by_column or self.by_column else "C")
         count = 0
         with np.errstate(invalid="ignore", over="ignore", divide="ignore"):
             for batch in batches:
@@ -114,6 +114,13 @@ class Encoder:
                 if name := self.variables.weight:
                     weight = positive(numbers(batch[name]) / self.encoding.weight_unit)
                     checked.append(weight)
+                if name := self.variables.exposure:
+                    exposure = numbers(batch[name])
+                    checked.append(exposure if self.keeps_unexposed else positive(exposure))
+                    unit = 1 / self.encoding.weight_unit
+                    targets, weight = as_rates(
+                        targets, unit if weight is None else weight, exposure
+                    )
                 if aged is not None:
                     weight = aged if weight is None else aged * weight
                 valid = usable(checked + targets)

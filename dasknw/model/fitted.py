@@ -90,6 +90,7 @@ class Model:
                 ageing=time.ageing,
                 steps=steps,
                 flat=signature.kernel == "uniform",
+                keeps_unexposed=signature.adaptive,
             )
             fit = Fit(
                 options=options,

@@ -67,7 +67,8 @@ class Encoding:
 
 def encoding_for(variables: Variables, training: TrainingStatistics) -> Encoding:
     spread, origins = training.spread, {}
-    for feature in dict.fromkeys(filter(None, (*variables.continuous, variables.recency))):
+    measured = *variables.continuous, variables.recency, *variables.regressors
+    for feature in dict.fromkeys(filter(None, measured)):
         # A metric on raw features depends on where zero is.
         name = feature.columns[0]
         raw = variables.metric.one_bandwidth and feature in variables.continuous

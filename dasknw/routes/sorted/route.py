@@ -47,7 +47,7 @@ class Sorted(IndexRoute):
         signature, layout, variables = fit.signature, fit.layout, fit.variables
         # Whatever weighs a row must be one column, which is then the first of the keys.
         lines = {*fit.encoder.geometry.features, fit.encoder.recency, variables.clock} - {None}
-        if len(lines) != 1 or layout.coordinates > 1 or layout.folded:
+        if len(lines) != 1 or layout.coordinates > len(signature.polynomial[:1]) or layout.folded:
             return False
         if not signature.named or not isinstance(variables.metric, Euclidean) or signature.vast:
             return False

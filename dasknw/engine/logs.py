@@ -39,12 +39,12 @@ def sums(graph: Graph, label: str, at: int, queries: Ref) -> Iterator[Ref]:
 
 
 def _rows(route: LogRoute, chunks: Sequence[Chunk]) -> Iterator[Any]:
-    encoder = route.fit.encoder
+    encoder = replace(route.fit.encoder, by_column=True)
     names = list(dict.fromkeys(encoder.train_columns))
     # Long batches of narrow rows leave threads less often waiting for Python's lock.
     rows = max(READ_ROWS, CHUNK_ROWS // encoder.layout.width)
     pieces = (piece for chunk in chunks for piece in chunk.read(names, rows))
-    return (encoder.rows([piece], by_column=True) for piece in pieces)
+    return (encoder.rows([piece]) for piece in pieces)
 
 
 def _pasts(chunks: Sequence[Chunk], routes: list[LogRoute], at: int) -> Partial:

@@ -98,7 +98,7 @@ def _meant_as_numbers(job: Job) -> set[str]:
     widths = job.bandwidth if isinstance(job.bandwidth, dict) else {}
     return {
         *job.target,
-        *filter(None, (job.weight, job.past_only)),
+        *filter(None, (job.weight, job.exposure, job.past_only)),
         *job.half_life,
         *job.periodic,
         *job.geo,

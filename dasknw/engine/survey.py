@@ -135,5 +135,6 @@ def _checked(found: TrainingStatistics | None, variables: Variables) -> Training
                 f"No training row is left for {name!r}. Missing or infinite values: {gaps}."
             )
         if not np.count_nonzero(weight):
-            raise InputError(f"No training row is left for {name!r}: every sample weight is zero.")
+            what = "sample weight" + " or exposure" * bool(variables.exposure)
+            raise InputError(f"No training row is left for {name!r}: every {what} is zero.")
     return found

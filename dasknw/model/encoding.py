@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from dasknw.model.columns import codes, numbers
+from dasknw.model.families import as_rates
 from dasknw.model.features import Ordinal
 from dasknw.model.scale import Scale, scale_for
 from dasknw.model.training_statistics import Spread, TrainingStatistics
@@ -76,8 +77,12 @@ def encoding_for(variables: Variables, training: TrainingStatistics) -> Encoding
         if feature.ticks_per_second or (large and pa.types.is_integer(variables.types[name])):
             ticks = feature.values(training.sample)[name]
             origins[feature.name] = round(np.median(ticks) / _EXACT_TICKS) * _EXACT_TICKS
-    scale, span = scale_for(spread, [numbers(training.sample[name]) for name in variables.targets])
-    mean_weight = spread.weight.sum() / spread.rows.sum() if variables.weight else 1.0
+    samples = [numbers(training.sample[name]) for name in variables.targets]
+    if variables.exposure:
+        samples, _ = as_rates(samples, None, numbers(training.sample[variables.exposure]))
+    scale, span = scale_for(spread, samples)
+    weighted = variables.weight or variables.exposure
+    mean_weight = spread.weight.sum() / spread.rows.sum() if weighted else 1.0
     coded = (f.name for f in variables.discrete if not isinstance(f, Ordinal))
     return Encoding(
         labels={name: training.labels[name] for name in coded},

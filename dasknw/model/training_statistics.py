@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from dasknw.errors import InputError
 from dasknw.model.columns import Columns, concatenated, factorised, take
+from dasknw.model.families import checked_rates
 from dasknw.model.features import Feature
 from dasknw.model.variables import Variables
 from dasknw.simd.compiler import FloatsIn, IndicesIn, Matrix, StridedIn, compiled
@@ -206,6 +207,10 @@ def describe_rows(variables: Variables, batch: Columns, file: str) -> TrainingSt
 
     weight = values[variables.weight] if variables.weight else None
     rows, points = len(values[variables.targets[0]]), [values[name] for name in axes]
+    covariance = _covariance(points, weight) if variables.metric.whitens and points else None
+    if variables.family:
+        rates, weight = checked_rates(variables, values, weight, file)
+        values |= zip(variables.targets, rates, strict=True)
     groups, group = factorised(variables.groups(columns)) if variables.by else (None, None)
     if group is None and weight is None and not skipped and rows:
         spread = _plain_spread([(values[name], ranges[name]) for name in variables.targets])
@@ -224,7 +229,7 @@ def describe_rows(variables: Variables, batch: Columns, file: str) -> TrainingSt
         groups=groups,
         spread=spread,
         binary=tuple(_is_binary(values[name]) for name in variables.targets),
-        covariance=_covariance(points, weight) if variables.metric.whitens and points else None,
+        covariance=covariance,
         sample=_thinned(columns, SAMPLE_ROWS),
     )
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, combinations_with_replacement
 
+from dasknw.model.families import Family
 from dasknw.model.geometry import Direction, Regressor
 from dasknw.model.kernels import KERNELS, Kernel, UserFunction
 from dasknw.model.metrics import Euclidean, Metric, UserMetric
@@ -95,6 +96,7 @@ class KernelSignature:
     exp_degree: int  # of the polynomial that stands for 2^t
     apart: bool = False  # no row lies on a query, which makes a kernel with a pole quicker
     regressors: tuple[int, ...] = ()  # the number of each one's direction
+    link: Family | None = None  # sums are then those of a Newton step: see `pairwise.links`
     terms: tuple[Term, ...] = field(default=(), hash=False)  # the first is the kernel mass
 
     def summing(self, terms: Iterable[Term]) -> "KernelSignature":

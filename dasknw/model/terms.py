@@ -30,11 +30,13 @@ class Term(NamedTuple):
     """The sum over rows of `K^channel.weights * channel * monomial`, for one query.
 
     K is the kernel times any category factors. With `slope`, -K'(u) / u takes its place.
+    With `likelihood`, a family's log-likelihood takes that of the channel.
     """
 
     channel: Channel = WEIGHT
     monomial: Monomial = ()
     slope: bool = False
+    likelihood: bool = False
 
 
 def monomials(directions: range, degree: int) -> list[Monomial]:

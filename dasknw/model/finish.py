@@ -38,6 +38,7 @@ class Draft:
 
 def finish(fit: Fit, queries: Queries, sums: Sums, certify: bool) -> Draft:
     count = len(queries.rows)
+    sums, uncertified = fit.less_own(queries, sums)
     sums = sums if queries.log_factors is None else sums.scaled(queries.log_factors)
     found = {
         name: np.full((fit.layout.targets, count), holds.null)
@@ -45,7 +46,6 @@ def finish(fit: Fit, queries: Queries, sums: Sums, certify: bool) -> Draft:
     }
     carried = (name for statistic in fit.statistics for name in statistic.carried(fit))
     found |= {name: np.full((fit.layout.targets, count), np.nan) for name in carried}
-    uncertified = np.zeros(count, bool)
     each = max(sums.values.shape[1], fit.layout.coordinates**2 * fit.options.gradient)
     step = max(16, _BATCH_VALUES // each)
     with np.errstate(all="ignore"):
@@ -53,7 +53,7 @@ def finish(fit: Fit, queries: Queries, sums: Sums, certify: bool) -> Draft:
             part = slice(start, start + step)
             out = {name: values[:, part] for name, values in found.items()}
             batch = LocalSums(fit, queries.rows[part], sums.values[part])
-            uncertified[part] = _fill(out, batch, certify)
+            uncertified[part] |= _fill(out, batch, certify)
     np.copyto(found["status"], results.UNSEEN_CATEGORY, where=queries.unseen)
     if fit.layout.grouped and not fit.spread.rows[0].all():  # some group lacks just this target
         group = queries.rows[queries.live, fit.layout.group].astype(np.intp)

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
 from dasknw.model import kernels
 from dasknw.model.encoder import Encoder, Queries
 from dasknw.model.signature import KernelSignature, RowLayout
+from dasknw.model.sums import Sums
 from dasknw.model.terms import SQUARED_WEIGHT
 from dasknw.model.training_statistics import Spread
 from dasknw.model.variables import Variables
@@ -30,6 +31,7 @@ def exp_degree(error_budget: float) -> int:
 class Fit:
     """All that a worker needs to sum rows for queries and to finish them. It holds no rows."""
 
+    subtracts: ClassVar[bool] = False  # each query's own row from its sums: see `model.own_rows`
     options: Regression
     statistics: tuple["Statistic", ...]
     signature: KernelSignature
@@ -89,6 +91,14 @@ class Fit:
         """Return each query's k."""
         group = queries.rows[:, self.layout.group] if self.layout.grouped else 0 * queries.missing
         return self.neighbor_counts[np.fmax(group, 0).astype(np.intp)]
+
+    def own_rows(self, queries: Queries) -> np.ndarray:
+        """Return, for each query, how many of its k rows are itself, to be subtracted: 0 or 1."""
+        return np.zeros(len(queries.rows), np.int64)
+
+    def less_own(self, queries: Queries, sums: Sums) -> tuple[Sums, np.ndarray]:
+        """Return the sums without those rows, and flag the queries whose sums have cancelled."""
+        return sums, np.zeros(len(queries.rows), bool)
 
     @cached_property
     def widths(self) -> np.ndarray:

@@ -45,7 +45,7 @@ def bundled(nodes: IndexMatrix, roots: int) -> IndexMatrix:
 
 
 @inlined
-def _load(table: np.ndarray, order: np.ndarray, first: int, end: int, lanes: np.ndarray) -> None:
+def load(table: np.ndarray, order: np.ndarray, first: int, end: int, lanes: np.ndarray) -> None:
     for lane in range(LANES):
         query = order[min(first + lane, end - 1)]  # spare lanes repeat the last query
         for column in range(len(lanes)):
@@ -82,8 +82,8 @@ def scan(
             stop = min(start + slab, nodes[root, STOP])
             for bundle in range(first_bundle, end_bundle):
                 first, end = bundles[bundle, FIRST], bundles[bundle, END]
-                _load(queries, order, first, end, columns)
-                _load(sums, order, first, end, lanes)
+                load(queries, order, first, end, columns)
+                load(sums, order, first, end, lanes)
                 for row in range(start, stop, TILE):
                     faults += _call_tile(
                         add,
@@ -145,8 +145,8 @@ def descend(
     bundle_at, lanes_at, settings = at(columns), at(lanes), at(parameters)
     for bundle in range(len(bundles)):
         first, end = bundles[bundle, FIRST], bundles[bundle, END]
-        _load(queries, order, first, end, columns)
-        _load(state, order, first, end, lanes)
+        load(queries, order, first, end, columns)
+        load(state, order, first, end, lanes)
         size, urgency[0], waiting[0] = 1, 0.0, bundles[bundle, ROOT]
         while size:
             node, verdict = waiting[0], urgency[0]
@@ -198,8 +198,8 @@ def dive(
     known = at(columns), at(lanes), at(parameters)
     for bundle in range(len(bundles)):
         first, end = bundles[bundle, FIRST], bundles[bundle, END]
-        _load(queries, order, first, end, columns)
-        _load(state, order, first, end, lanes)
+        load(queries, order, first, end, columns)
+        load(state, order, first, end, lanes)
         size, verdicts[0], waiting[0] = np.uint64(1), 0.0, bundles[bundle, ROOT]
         while size:
             size -= np.uint64(1)

@@ -1,0 +1,1 @@
+"""Weighted quantiles of the rows in each query's window."""

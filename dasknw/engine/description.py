@@ -1,9 +1,10 @@
 """Describes a plan, for `dasknw plan` and for the record of a run."""
 
+import math
 from typing import Any
 
+from dasknw.engine.blocks import count_tasks
 from dasknw.engine.plan import Plan
-from dasknw.engine.scoring import count_tasks
 from dasknw.engine.shares import READ_NANOSECONDS, WRITE_NANOSECONDS
 from dasknw.routes.base import IndexRoute, LogRoute, SummaryRoute
 
@@ -30,6 +31,8 @@ def describe(plan: Plan) -> dict[str, Any]:
         "reason": main.reason,
         "tasks": count_tasks(plan).total(),
         "blocks": blocks,
+        "partitions": plan.partitioning
+        and math.ceil(rows * plan.partitioning.copies / plan.partitioning.capacity),
         "memory_bytes": int(indexes + 3 * (held + plan.block_bytes + batch_bytes)),
         "seconds": cost / 1e9 / run.executor.threads,
         "reuse": reuse if run.reuse else None,

@@ -14,9 +14,18 @@ from dasknw.model.features import Feature
 from dasknw.model.fit import Fit
 from dasknw.model.statistics import Statistic
 from dasknw.options import Regression
-from dasknw.routes.base import IndexRoute, LogRoute, PairRoute, Route, SummaryRoute, Workload
+from dasknw.routes.base import (
+    READ_NANOSECONDS,
+    IndexRoute,
+    LogRoute,
+    PairRoute,
+    Route,
+    SummaryRoute,
+    Workload,
+)
 from dasknw.routes.choice import choose_route
 from dasknw.routes.pairwise import neighbors
+from dasknw.routes.partition import Partitioning, partitioning
 from dasknw.sources.base import Chunk, Source
 from dasknw.sources.memory import MemorySource
 from dasknw.sources.ranges import starts_from
@@ -27,6 +36,7 @@ LEAST_SLAB = 64  # queries
 _SLAB_QUERIES = 1 << 15  # whose working arrays stay in cache
 _STRETCH_ROWS = 1 << 18  # whose arrays the allocator reuses, where larger ones need fresh pages
 _LEAST_QUERIES = 500  # that are worth a block
+_SHUFFLE_NANOSECONDS = 2e9  # that even a small one takes
 _MOST_TASKS = 20_000
 _WORKING_SHARE = 8  # a block or a batch takes this part of a thread's memory, as copies come and go
 
@@ -44,6 +54,7 @@ class Plan:
     pair_tasks: int  # for each block
     block_bytes: int
     kept: dict[Hashable, Ref] | None = None  # summaries and indexes that outlast this pass
+    partitioning: Partitioning | None = None  # if rows and queries are shuffled to meet
 
     @cached_property
     def summaries(self) -> dict[Hashable, dict[int, SummaryRoute]]:
@@ -120,10 +131,33 @@ def make_plan(
     `extra` statistics join those that the options ask for. `rough` is an error budget for results
     that only rank candidates: routes that can spend it keep no promise.
     """
-    fits = fits_for(run, candidates, queries, fold, extra)
-    routes = routes_for(run, [fit for own in fits for fit in own], queries.rows, queries)
-    routes = [route.roughened(rough) for route in routes] if rough else routes
-    return scheduled(run, queries, routes, list(map(len, fits)))
+    return plan_for(run, fits_for(run, candidates, queries, fold, extra), queries, rough)
+
+
+def plan_for(run: Run, fits: Sequence[list[Fit]], queries: Source, rough: float = 0) -> Plan:
+    """Plan one pass for the fits of each candidate."""
+    works = _workloads(run, [fit for own in fits for fit in own], queries.rows, queries)
+    routes = [route.roughened(rough) if rough else route for route in _chosen(works)]
+    plan = scheduled(run, queries, routes, list(map(len, fits)))
+    shuffles = run.executor.shuffles and not (queries.one_chunk_per_task or rough or fits[1:])
+    if shuffles and works[0].blocks > 1 and len(plan.indexed | plan.logs) < len(routes):
+        return replace(plan, partitioning=_partitioning(plan, works[0]))
+    return plan
+
+
+def _partitioning(plan: Plan, work: Workload) -> Partitioning | None:
+    """Return the partitioning that a shuffle would use, if it would cost less than the plan."""
+    widths = sum(route.fit.layout.width for route in plan.routes)
+    # A partition's index must fit in a quarter of a thread's memory.
+    capacity = min(work.memory // (32 * (5 * widths + 4)), CHUNK_ROWS)
+    if work.rows <= capacity:
+        return None
+    found, cost = partitioning(work, capacity), sum(route.cost for route in plan.routes)
+    moved = found.copies * work.rows + 2 * work.queries
+    shuffling = _SHUFFLE_NANOSECONDS + moved * (40 + 5 * READ_NANOSECONDS * work.fit.layout.width)
+    found = found._replace(cost=len(plan.routes) * found.cost + shuffling + found.strays * cost)
+    # A shuffle leaves nothing in the cache.
+    return found if found.cost < cost / (8 if work.cached else 1.2) else None
 
 
 def fits_for(
@@ -155,29 +189,45 @@ def routes_for(
     run: Run, fits: Sequence[Fit], count: int, like: Source, lasting: bool = False
 ) -> list[Route]:
     """Choose the fits' routes for `count` queries like these. See `Workload` for `lasting`."""
-    executor, training, chosen = run.executor, run.model.training, dict[Fit, Route]()
+    return _chosen(_workloads(run, fits, count, like, lasting))
+
+
+def _workloads(
+    run: Run, fits: Sequence[Fit], count: int, like: Source, lasting: bool = False
+) -> list[Workload]:
+    executor, training = run.executor, run.model.training
     batch, cached = min(_batch(executor, fits), training.rows), run.reuse is not None
     sizes = training.rows, count, batch, executor.threads, executor.memory
     asked, room = _Firsts(like, fits[0].encoder.query_columns), _index_memory(run)
     stride = _STRETCH_ROWS if isinstance(run.source, MemorySource) else CHUNK_ROWS
     stride *= not (lasting or run.source.one_chunk_per_task)
+    blocks = _blocks(run, count, sum(map(_query_bytes, fits))) if count > _LEAST_QUERIES else 1
+    if like.one_chunk_per_task:
+        blocks = len(like.chunks(CHUNK_ROWS)) or 1
+    part = min(training.rows / fits[0].spread.rows[0].sum(), 1) if fits[0].layout.grouped else 1
+    blocks = 1 if lasting else blocks
+    return [
+        Workload(fit, *sizes, cached, training.sample, room, asked, stride, lasting, blocks, part)
+        for fit in fits
+    ]
+
+
+def _chosen(works: Sequence[Workload]) -> list[Route]:
+    chosen: dict[Fit, Route] = {}
     # Narrow windows go first, because wider ones can share their summaries.
-    for fit in sorted(fits, key=lambda fit: math.prod(fit.encoder.geometry.widths)):
-        work = Workload(fit, *sizes, cached, training.sample, room, asked, stride, lasting)
-        chosen[fit] = choose_route(work, list(chosen.values()))
-    return [chosen[fit] for fit in fits]
+    for work in sorted(works, key=lambda work: math.prod(work.fit.encoder.geometry.widths)):
+        chosen[work.fit] = choose_route(work, list(chosen.values()))
+    return [chosen[work.fit] for work in works]
 
 
 def scheduled(run: Run, queries: Source, routes: list[Route], sizes: Sequence[int]) -> Plan:
     """Cut the work into tasks. `sizes` says how many of the routes each candidate has."""
     executor, rows, cached = run.executor, run.model.training.rows, run.reuse is not None
-    budget, batch = executor.memory // _WORKING_SHARE, _batch(executor, [r.fit for r in routes])
+    batch = _batch(executor, [route.fit for route in routes])
     members = [range(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
     shared = sum(route.cost for route in routes) / 1e9 > SHARED_SECONDS
-    query_bytes = sum(map(_query_bytes, routes))
-    # Blocks repeat some work, so they grow where there is room.
-    roomy = max(budget, min(_index_memory(run) // _WORKING_SHARE, 2 * budget))
-    count = math.ceil(queries.rows / max(1, min(CHUNK_ROWS, roomy // query_bytes))) or 1
+    query_bytes = sum(_query_bytes(r.fit, not isinstance(r, IndexRoute)) for r in routes)
+    count = _blocks(run, queries.rows, query_bytes)
     strides = [route.stride for route in routes if isinstance(route, LogRoute)]
     if len(strides) == len(routes) and isinstance(queries, MemorySource):
         count = max(count, math.ceil(min(queries.rows, rows) / max(strides)))  # they repeat no work
@@ -215,6 +265,13 @@ def scheduled(run: Run, queries: Source, routes: list[Route], sizes: Sequence[in
     return Plan(run, queries, routes, members, blocks or [()], batch, tasks, block_bytes)
 
 
+def _blocks(run: Run, queries: int, query_bytes: int) -> int:
+    """Return the fewest blocks that memory allows. They repeat some work, so they use any room."""
+    budget = run.executor.memory // _WORKING_SHARE
+    roomy = max(budget, min(_index_memory(run) // _WORKING_SHARE, 2 * budget))
+    return math.ceil(queries / max(1, min(CHUNK_ROWS, roomy // query_bytes))) or 1
+
+
 def _batch(executor: Executor, fits: Sequence[Fit]) -> int:
     row_bytes = 8 * max(fit.layout.width for fit in fits)
     return min(CHUNK_ROWS, executor.memory // _WORKING_SHARE // row_bytes)
@@ -243,9 +300,8 @@ class _Firsts:
         return self.pieces
 
 
-def _query_bytes(route: Route) -> int:
-    fit = route.fit
-    searching = 0 if isinstance(route, IndexRoute) else 3 * neighbors.state_size(fit)
+def _query_bytes(fit: Fit, streamed: bool = True) -> int:
+    searching = 3 * neighbors.state_size(fit) if streamed else 0
     copies = 1 + 2 * fit.layout.axes * fit.finite_differences
     return 8 * copies * (12 + fit.layout.keys + len(fit.signature.terms) + searching)
 

@@ -1,61 +1,28 @@
-"""Runs a plan: each block of queries is loaded, taken through the stages and handed to a sink."""
+"""Runs a plan, for a sink or for this process."""
 
-from collections import Counter
-from collections.abc import Callable, Container, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Container, Sequence
+from typing import Any
 
 import numpy as np
 
-from dasknw.engine.graph import Graph
+from dasknw.engine.blocks import Outcome, Sink, delivered, keep, submit_blocks  # noqa: F401
 from dasknw.engine.plan import Plan, make_plan
 from dasknw.engine.run import Run
-from dasknw.engine.shares import TaskCounter, task_sizes
-from dasknw.engine.stages import Block, Drafts, stages_of
-from dasknw.engine.tasks import READ_ROWS
-from dasknw.executors.base import Executor, Ref
-from dasknw.model.encoder import Queries
-from dasknw.model.finish import columns
+from dasknw.engine.shuffle import shuffled
 from dasknw.model.results import Result
 from dasknw.options import Regression
-from dasknw.progress.meters import phase
-from dasknw.routes.base import Route
 from dasknw.sources.base import Chunk, Source
 from dasknw.sources.memory import MemorySource
 
-_SHOWN_NANOSECONDS = 5e8  # a shorter pass is not worth counting the tasks of
 
-# Takes a block's position, its chunks and each candidate's result, on the worker that holds them.
-Sink = Callable[[int, Sequence[Chunk], list[Result]], Any]
-
-
-class Outcome(NamedTuple):
-    values: list[Any]  # what the sink returned for each block
-    files_read: frozenset[str]
-    routes: frozenset[str]  # that really ran
-    recomputed: int  # queries that their route could not certify
-
-
-def execute(plan: Plan, sink: Sink) -> Outcome:
-    run = plan.run
-    # Submitting only a few blocks ahead keeps memory flat, however many queries there are.
-    window = 1 + -(-run.executor.threads // plan.pair_tasks)
-    with phase("Scoring") as meter:
-        if meter and sum(route.cost for route in plan.routes) > _SHOWN_NANOSECONDS:
-            meter.task_sizes = task_sizes(plan, count_tasks(plan))
-        blocks = run.executor.stream(submit_blocks(plan, sink, run.executor, plan.blocks), window)
-        values, files, routes, recomputed = zip(*blocks, strict=True)
+def execute(plan: Plan, sink: Sink, fetch: bool = True) -> Outcome:
+    """Without `fetch`, the outcome holds a `Ref` to each value of the sink."""
+    run, outcomes = plan.run, (shuffled if plan.partitioning else delivered)(plan, sink, fetch)
     if run.reuse:
         run.reuse.sweep()
+    values, files, routes, recomputed = zip(*outcomes, strict=True)
     files_read, ran = run.files_read.union(*files), frozenset().union(*routes)
-    return Outcome([value for [value] in values], files_read, ran, sum(recomputed))
-
-
-def count_tasks(plan: Plan) -> Counter[str]:
-    """Count the tasks of each stage. Every block after the first has those of the second."""
-    counter = TaskCounter()
-    counts = [counter.tasks.copy() for _ in submit_blocks(plan, keep, counter, plan.blocks[:2])]
-    later = counts[-1] - counts[0]
-    return counts[0] + Counter({stage: n * (len(plan.blocks) - 1) for stage, n in later.items()})
+    return Outcome([value for some in values for value in some], files_read, ran, sum(recomputed))
 
 
 def predict(
@@ -93,45 +60,3 @@ def _in_place(plan: Plan, only: Container[str] | None) -> list[Result]:
 
     execute(plan, write)
     return found
-
-
-def keep(index: int, chunks: Sequence[Chunk], results: list[Result]) -> list[Result]:
-    return results
-
-
-def submit_blocks(
-    plan: Plan, sink: Sink, executor: Executor, blocks: Sequence[tuple[Chunk, ...]]
-) -> Iterator[Ref]:
-    """Submit the tasks of one block at a time, and yield its `Outcome`."""
-    graph, stages = Graph(plan, executor), stages_of(plan)
-    for index, chunks in enumerate(blocks):
-        shared = plan.queries.send(chunks, executor)
-        block = Block(chunks, executor.submit(_load, shared, graph.routes))
-        for stage in stages:
-            block = stage.submit(graph, block)
-        ready = graph.routes, plan.candidates, block.queries, block.drafts
-        yield executor.submit(_deliver, sink, index, shared, *ready, stage="Finishing")
-
-
-def _load(chunks: Sequence[Chunk], routes: list[Route]) -> list[Queries]:
-    fits = [route.fit for route in routes]
-    names = list(dict.fromkeys(name for fit in fits for name in fit.encoder.query_columns))
-    rows = max(READ_ROWS, 4 * fits[0].encoder.encoding.most_labels)  # each piece hashes them all
-    pieces = [piece for chunk in chunks for piece in chunk.read(names, rows)]
-    return [r.arranged(r.fit.encoder.queries(pieces, r.fit.finite_differences)) for r in routes]
-
-
-def _deliver(
-    sink: Sink,
-    index: int,
-    chunks: Sequence[Chunk],
-    routes: list[Route],
-    candidates: list[range],
-    queries: list[Queries],
-    drafts: Drafts,
-) -> Outcome:
-    each = list(map(columns, (route.fit for route in routes), queries, drafts.each))
-    results = [{name: v for at in own for name, v in each[at].items()} for own in candidates]
-    ran = frozenset().union(*(draft.routes for draft in drafts.each))
-    recomputed = sum(len(draft.uncertified) for draft in drafts.each)
-    return Outcome([sink(index, chunks, results)], drafts.files_read, ran, recomputed)

@@ -6,8 +6,8 @@ from typing import Any
 
 from dasknw.engine.plan import Plan
 from dasknw.executors.base import Executor, Ref
+from dasknw.routes.base import READ_NANOSECONDS
 
-READ_NANOSECONDS = 4  # for one value of a Parquet file
 WRITE_NANOSECONDS = 8 * READ_NANOSECONDS  # a query's values are read, and written with its results
 _BUILD_NANOSECONDS = 60  # for each row of a summary or an index
 

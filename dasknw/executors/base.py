@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from dasknw.executors.memory import THREAD_BYTES, memory_limit, memory_per_thread
+from dasknw.executors.spill import Sender, Spill
 from dasknw.progress.meters import is_metered, task_meter
 
 Ref = Any  # stands for a task's result, which stays where it was computed
@@ -15,6 +16,7 @@ class Executor:
     """Runs each task at once, in the caller's thread: the quickest way for small work."""
 
     threads = 1  # tasks that can run at once
+    shuffles = True  # whether `shuffle` works
     shared_memory = 0  # bytes for values that tasks share in this process, beyond their own
 
     @cached_property
@@ -36,6 +38,15 @@ class Executor:
     def share(self, value: Any) -> Ref:
         """Return a reference to a value that many tasks need."""
         return value
+
+    def shuffle(self, function: Sender, calls: Sequence[tuple], partitions: int, stage: str) -> Ref:
+        """Run `function` on each of these arguments, and return an `Exchange` of their shards."""
+        spill = Spill()
+        notes = [
+            self.submit(spill.send, sender, function, *args, stage=stage)
+            for sender, args in enumerate(calls)
+        ]
+        return self.submit(spill.sent, *notes)
 
     def gather(self, refs: Sequence[Ref]) -> list[Any]:
         """Wait for these results and fetch them. Raises what a task raised."""

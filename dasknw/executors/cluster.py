@@ -17,6 +17,7 @@ from typing import Any
 
 import cloudpickle
 import dask
+from dask.task_spec import Task, TaskRef
 from dask.typing import Key
 from dask.utils import funcname, parse_timedelta
 from distributed import Client, Future, KilledWorker, Reschedule, get_worker
@@ -27,6 +28,7 @@ from dasknw.errors import DasknwError, InputError
 from dasknw.executors import cluster_checks as checks
 from dasknw.executors.base import Executor, Ref
 from dasknw.executors.memory import THREAD_BYTES, memory_per_thread, peak_bytes
+from dasknw.executors.spill import Sender
 from dasknw.progress.meters import Meter, Stopped, task_meter
 
 log = logging.getLogger("dasknw")
@@ -69,23 +71,41 @@ class ClusterExecutor(Executor):
         self.memory = min(map(_memory_per_thread, workers))
 
     def submit(self, function: Callable[..., Any], *args: Any, stage: str = "") -> Ref:
-        inputs = {at: arg for at, arg in enumerate(args) if isinstance(arg, Future)}
-        plain = [None if at in inputs else arg for at, arg in enumerate(args)]
-        # As bytes, the call is hidden from Dask's search for keys, from its logs and from the
-        # scheduler, which therefore needs no dasknw. For that, the lambda travels by value too.
-        call = cloudpickle.dumps(partial(_run, checks.versions(), function, plain, list(inputs)))
         ticket = next(self._tickets)
+        key = f"{funcname(function)}-{self._token}", ticket
+        with self._submitting():
+            future = self.client.submit(*_hidden(function, args), key=key, priority=-ticket)
+        return self._watched(future, stage)
+
+    def shuffle(self, function: Sender, calls: Sequence[tuple], partitions: int, stage: str) -> Ref:
+        from dasknw.executors import p2p
+
+        name = uuid.uuid4().hex
+        tasks = [
+            Task(
+                (f"{funcname(function)}-{name}", at),
+                *_hidden(p2p.send, (name, at, function, *args)),
+            )
+            for at, args in enumerate(calls)
+        ]
+        ending = _hidden(p2p.barrier, (name, *(TaskRef(task.key) for task in tasks)))
+        graph = {task.key: task for task in (*tasks, p2p.barrier_task(name, partitions, *ending))}
+        with self._submitting():
+            futures = self.client.get(graph, list(graph), sync=False, priority=-next(self._tickets))
+        # The senders' futures are let go, as Dask must run them again if the shuffle starts again.
+        for future in futures[:-1]:
+            self._watched(future, stage)
+        return self._watched(futures[-1])
+
+    @contextmanager
+    def _submitting(self) -> Iterator[None]:
         try:
             with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1PB"}):
-                future = self.client.submit(
-                    lambda call, *results: pickle.loads(call)(*results),
-                    call,
-                    *inputs.values(),
-                    key=(f"{funcname(function)}-{self._token}", ticket),
-                    priority=-ticket,
-                )
+                yield
         except (ClosedClientError, FutureCancelledError) as error:
             raise self._lost() from error
+
+    def _watched(self, future: Future, stage: str = "") -> Future:
         self._futures.add(future)
         if (meter := task_meter(stage)).size:
             self._meters[future.key] = meter
@@ -258,6 +278,18 @@ class _Result:
 
     def __sizeof__(self) -> int:
         return self._bytes
+
+
+def _hidden(function: Callable[..., Any], args: Sequence[Any]) -> tuple:
+    """Return a function and its arguments, as Dask is to see a task.
+
+    As bytes, the call is hidden from Dask's search for keys, from its logs and from the scheduler,
+    which therefore needs no dasknw. For that, the lambda travels by value too.
+    """
+    inputs = {at: arg for at, arg in enumerate(args) if isinstance(arg, Future | TaskRef)}
+    plain = [None if at in inputs else arg for at, arg in enumerate(args)]
+    call = cloudpickle.dumps(partial(_run, checks.versions(), function, plain, list(inputs)))
+    return lambda call, *results: pickle.loads(call)(*results), call, *inputs.values()
 
 
 def _run(versions: dict, function: Callable, args: list, slots: list, *inputs: _Result) -> _Result:

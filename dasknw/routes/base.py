@@ -13,6 +13,7 @@ from dasknw.model.fit import Fit
 from dasknw.model.sums import Sums
 from dasknw.routes.density import DensityEstimate
 
+READ_NANOSECONDS = 4  # for one value of a Parquet file
 CALL_QUERIES = 1000  # that come at a time, if the work is `lasting`
 
 
@@ -32,6 +33,8 @@ class Workload:
     asked: Callable[[], list[Columns]]  # reads a few queries, or none if they cannot be read yet
     stride: int = 0  # the fewest rows worth reading alone, or 0 if tasks cannot choose their rows
     lasting: bool = False  # whether an index would serve later calls too, and so is worth building
+    blocks: int = 1  # that the queries are cut into
+    part: float = 1.0  # the share of the fit's rows that are here, if they have been partitioned
 
     @cached_property
     def some_queries(self) -> np.ndarray:
@@ -52,7 +55,7 @@ class Workload:
 
     @cached_property
     def density(self) -> DensityEstimate:
-        return DensityEstimate(self.fit, self.sample)
+        return DensityEstimate(self.fit, self.sample, self.part)
 
 
 class Accumulator(Protocol):

@@ -6,7 +6,14 @@ from dataclasses import replace
 from dasknw.errors import InputError
 from dasknw.model.fit import Fit
 from dasknw.routes import ROUTES
-from dasknw.routes.base import IndexRoute, Route, SummaryRoute, Workload
+from dasknw.routes.base import (
+    READ_NANOSECONDS,
+    IndexRoute,
+    PairRoute,
+    Route,
+    SummaryRoute,
+    Workload,
+)
 from dasknw.routes.pairwise.costs import pair
 
 _OBVIOUS_PAIRS = 1e7  # so few that estimating would cost more than a wrong choice
@@ -31,7 +38,7 @@ def choose_route(work: Workload, earlier: Sequence[Route]) -> Route:
         return ROUTES["direct"](fit, cost, "the job is small")
     serving = serving_routes(fit)
     if forced != "auto":
-        return replace(serving[forced].priced(work, earlier), reason=_ASKED)
+        return replace(_priced(serving[forced], work, earlier), reason=_ASKED)
     cacheable = work.cached and any(issubclass(route, SummaryRoute) for route in serving.values())
     if pairs < _OBVIOUS_PAIRS and not cacheable:
         suited = (route for route in serving.values() if route.suits_small(work))
@@ -44,8 +51,26 @@ def choose_route(work: Workload, earlier: Sequence[Route]) -> Route:
         kept = work.cached and isinstance(route, SummaryRoute)
         return (route.cost - 1e9) / 8 if kept else route.cost
 
-    priced = sorted((each.priced(work, earlier) for each in serving.values()), key=lambda r: r.cost)
+    priced = sorted(
+        (_priced(each, work, earlier) for each in serving.values()), key=lambda r: r.cost
+    )
     best = min(priced, key=over_many_nights)
     why = "it costs least" if best is priced[0] else "its summaries can be cached"
     listed = ", ".join(f"{route.name} {route.cost / 1e9:.2g} s" for route in priced)
     return replace(best, reason=f"{why} (on one core: {listed})")
+
+
+def _priced(route: type[Route], work: Workload, earlier: Sequence[Route]) -> Route:
+    """Price a route, with the work that each block of queries does again."""
+    whole = route.priced(work, earlier)
+    if work.blocks == 1 or not isinstance(whole, PairRoute | SummaryRoute):
+        return whole
+    block = replace(work, queries=work.queries // work.blocks, blocks=1, index_memory=0, stride=0)
+    reading = (work.blocks - 1) * READ_NANOSECONDS * work.rows * work.fit.layout.width
+    if isinstance(whole, PairRoute):
+        cost = work.blocks * route.priced(block, earlier).cost + reading
+    elif whole.summary_bytes < work.threads * work.memory / 2:
+        cost = work.blocks * route.priced(block, [*earlier, whole]).cost
+    else:
+        cost = work.blocks * route.priced(block, earlier).cost + whole.regions * reading
+    return replace(whole, cost=max(cost, whole.cost))

@@ -20,7 +20,7 @@ _TRUSTED = 4  # neighbours in the sample, below which counts are extrapolated
 class DensityEstimate:
     """Sorted distances, in bandwidths, from some probe rows to the rest of the sample."""
 
-    def __init__(self, fit: Fit, sample: Columns) -> None:
+    def __init__(self, fit: Fit, sample: Columns, part: float = 1.0) -> None:
         layout, rows = fit.layout, fit.encoder.rows([sample])
         rows = rows[:: 1 + len(rows) * layout.axes // 16384]
         self._widths, self._points = fit.widths[: layout.axes], rows[:, : layout.axes]
@@ -41,7 +41,7 @@ class DensityEstimate:
         # Rows often lie on a surface or a curve, and then thin out more slowly as a ball shrinks.
         self.dimension = min(1.45 / max(np.log(far / self._near).mean(), 1e-9), max(layout.axes, 1))
         sizes = fit.spread.rows[0]
-        self.group_share = float(sizes @ sizes / sizes.sum() ** 2)
+        self.group_share = min(float(sizes @ sizes / sizes.sum() ** 2) / part, 1)
         self.labels = (
             len({tuple(row) for row in rows[:, layout.discrete].tolist()})
             if layout.discrete and len(rows)

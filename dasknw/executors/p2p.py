@@ -1,0 +1,67 @@
+"""A shuffle on a cluster, by Dask's peer-to-peer shuffle, which starts again if a worker is lost.
+
+Dask offers it only for whole dataframes, so this builds the same tasks from its parts. Each row of
+our frames is one pickled shard.
+"""
+
+import pickle
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import pandas as pd
+import pyarrow as pa
+from distributed import get_worker
+from distributed.shuffle import _core, _shuffle
+from distributed.shuffle._exceptions import P2POutOfDiskError
+
+from dasknw.executors.spill import Sender, out_of_disk
+
+_BUFFER_SHARE = 32  # of a worker's memory. Dask's own buffers would fill a small worker
+
+
+class Sent(NamedTuple):
+    """The `Exchange` of a cluster."""
+
+    name: _core.ShuffleId
+    run: int
+    notes: tuple[Any, ...]
+
+    def receive(self, partition: int) -> list[Any]:
+        """On any worker but the one that holds the shards, this moves the task there."""
+        shards = pa.array(_shuffle.shuffle_unpack(self.name, partition, self.run)["shard"])
+        return [pickle.loads(shard.as_buffer()) for shard in shards]
+
+
+def barrier_task(name: Any, partitions: int, function: Callable[..., Any], *args: Any) -> Any:
+    """Return the task that follows all senders. The scheduler finds the shuffle by its key."""
+    spec = _shuffle.DataFrameShuffleSpec(
+        name, True, partitions, "partition", _frame({}), partitions, drop_column=True
+    )
+    return _core.P2PBarrierTask(_core.barrier_key(name), function, *args, spec=spec)
+
+
+def send(name: Any, sender: int, function: Sender, *args: Any) -> tuple[int, Any]:
+    shards, note = function(*args)
+    frame, shards, plugin = _frame(shards), {}, _core.get_worker_plugin()
+    if limit := get_worker().memory_manager.memory_limit:
+        for buffer in plugin.memory_limiter_comms, plugin.memory_limiter_disk:
+            buffer.limit = min(buffer.limit, limit // _BUFFER_SHARE)
+    return _explained(_shuffle.shuffle_transfer, frame, name, sender), note
+
+
+def barrier(name: Any, *sent: tuple[int, Any]) -> Sent:
+    runs, notes = zip(*sent, strict=True)
+    return Sent(name, _explained(_core.p2p_barrier, name, *runs), notes)
+
+
+def _frame(shards: Any) -> pd.DataFrame:
+    pickled = (pickle.dumps(shard, pickle.HIGHEST_PROTOCOL) for shard in shards.values())
+    column = pd.arrays.ArrowExtensionArray(pa.array(pickled, pa.large_binary()))
+    return pd.DataFrame({"partition": pd.array(list(shards), "int64"), "shard": column})
+
+
+def _explained(step: Callable[..., int], *args: Any) -> int:
+    try:
+        return step(*args)
+    except P2POutOfDiskError as error:
+        raise out_of_disk("a worker's disk, which is full") from error

@@ -15,6 +15,7 @@ from dasknw.options.values import Width
 MAX_FEATURES = 1_000
 MAX_TARGETS = 256
 MAX_DEGREE = 2
+MAX_REFITS = 100
 MAX_REGRESSORS = 50
 
 Name = Annotated[str | None, Read(values.optional(values.name))]
@@ -183,6 +184,10 @@ class Regression(Options):
     exposure: Name = None
     """With binomial or poisson: the column of trials, or of time at risk. The default is 1."""
 
+    robust: Annotated[int, Read(lambda v: values.integer(v, 0, MAX_REFITS))] = 0
+    """How many times to fit again with less weight on rows of large residuals, as in LOWESS.
+    Three is usual."""
+
     interval: Annotated[
         float | None,
         _optional_number(lambda level: 0 < level < 1, "a level between 0 and 1, such as 0.95"),
@@ -259,6 +264,25 @@ class Regression(Options):
         known = [*info.data.get("features", ()), *filter(None, [info.data.get("past_only")])]
         spellings = {name.lower(): name for name in known}
         return {n if n in known else spellings.get(n.lower(), n): h for n, h in value.items()}
+
+    @model_validator(mode="after")
+    def _check_robust(self) -> Self:
+        if self.robust and self.past_only:
+            raise ValueError(
+                "`robust` judges each row by a fit to all the rows, so later ones would change "
+                "the results that `past_only` hides them from. Choose one."
+            )
+        if self.robust and self.family in ("binomial", "poisson"):
+            raise ValueError(
+                f"`robust` needs residuals of one scale, and counts under family = {self.family!r} "
+                "have none. Choose one."
+            )
+        if self.robust and self.kernel in ("inverse", "inverse_square"):
+            raise ValueError(
+                f"`robust` needs residuals, and kernel = {self.kernel!r} returns each training row "
+                "as it is. Choose another kernel."
+            )
+        return self
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:

@@ -159,12 +159,12 @@ def _compare(actual, expected, train, query, options):
     given, relative = value.notna(), 100 * tol + 1e-9
     free = (reduced | (abs(expected.surplus) <= relative)) & (expected.status != "unseen_category")
     assert_array_equal(status[~free], expected.status[~free])
-    assert status[free].isin(["ok", "extrapolated", "reduced_degree"]).all()
+    assert status[free].isin(["ok", "few_rows", "extrapolated", "reduced_degree"]).all()
     assert_allclose(actual.kernel_mass[given], expected.kernel_mass[given], relative, 1e-300)
 
     # The promise is silent on slopes and spreads, so these bounds are looser.
     loose, firm = max(100 * tol, 1e-5), stable & ~reducible
-    for column in expected.filter(like="gradient_"):
+    for column in expected.filter(regex="^gradient_(?!error_)"):
         typical = np.nan_to_num(abs(expected[column][firm]).mean())
         bound = loose * (typical + abs(expected[column])) + 1e-12 * spread
         _assert_within(actual[column], expected[column], bound, column, firm | ~given)
@@ -172,8 +172,11 @@ def _compare(actual, expected, train, query, options):
         fitted = expected.prediction.notna()
         assert_allclose(actual.n_effective[fitted], expected.n_effective[fitted], relative)
         firm &= expected.n_effective > 2 + 4 * degree
-        for column in naive.UNCERTAINTY[1:]:
+        for column in naive.bands.COLUMNS[1:]:
             bound = loose * (spread + expected.upper - expected.lower)
+            _assert_within(actual[column], expected[column], bound, column, firm | ~given)
+        for column in expected.filter(like="_error_"):
+            bound = loose * (np.nan_to_num(expected[column][firm].mean()) + expected[column])
             _assert_within(actual[column], expected[column], bound, column, firm | ~given)
 
 

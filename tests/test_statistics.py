@@ -35,11 +35,15 @@ def test_a_line_with_no_window_is_ordinary_least_squares():
     options = {"bandwidth": np.inf, "degree": 1, "gradient": True, "interval": 0.95}
     row = support.score("auto", train, query, target="y", features=["a"], **options).iloc[0]
     line = stats.linregress(train.a, train.y)
-    upper = line.intercept + stats.t.ppf(0.975, len(train) - 2) * line.intercept_stderr
+    shares = np.linalg.pinv(np.c_[np.ones(len(train)), train.a])
+    residuals = (train.y - line.intercept - line.slope * train.a).to_numpy()
+    errors = np.linalg.norm(shares * residuals, axis=1) * np.sqrt(30 / 28)  # White's HC1
     assert_allclose(
-        [row.prediction, row.gradient_a, row.std_error, row.upper],
-        [line.intercept, line.slope, line.intercept_stderr, upper],
+        [row.prediction, row.gradient_a, row.std_error, row.gradient_error_a],
+        [line.intercept, line.slope, *errors],
     )
+    margin = stats.t.ppf(0.975, 28) * max(errors[0], line.intercept_stderr)
+    assert_allclose([row.lower, row.upper], line.intercept + np.array([-margin, margin]))
 
 
 @pytest.mark.parametrize(
@@ -61,6 +65,9 @@ def test_intervals_cover_at_their_level(kernel, degree, bandwidth):
         "auto", train, query, target="y", features=["x"], by=["trial"], **options
     )
     truth = 1 + 3 * degree * query.x
-    assert 0.88 <= truth.between(result.lower, result.upper).mean() <= 0.92
+    assert 0.88 <= (abs(result.prediction - truth) <= 1.7 * result.std_error).mean() <= 0.92
+    assert truth.between(result.lower, result.upper).mean() >= 0.9
+    outcomes = truth + (0.2 + query.x) * rng.normal(size=len(query))
+    assert 0.88 <= outcomes.between(result.outcome_lower, result.outcome_upper).mean() <= 0.92
     variances = (result.std_dev**2).groupby(query.x).mean()
     assert_allclose(variances, (0.2 + places) ** 2, rtol=0.1)

@@ -109,6 +109,9 @@ def columns(fit: Fit, queries: Queries, draft: Draft) -> results.Result:
     found = draft.quantities
     for statistic in fit.statistics:
         found = statistic.assemble(fit, queries, found)
+    if "lower" in found:
+        few = np.isnan(found["lower"]) & (found["status"] == results.OK)
+        found = found | {"status": np.where(few, np.uint8(results.FEW_ROWS), found["status"])}
     carried = {name for statistic in fit.statistics for name in statistic.carried(fit)}
     return {
         results.column_name(name, target, fit.options): values[index]

@@ -1,7 +1,7 @@
 """Weighted least squares from merged sums. The last axis of every array runs over queries."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -10,8 +10,9 @@ from dasknw.model.fit import Fit
 from dasknw.model.signature import KernelSignature
 from dasknw.model.solve import solve
 from dasknw.model.sums import MASS, SHIFT, bound_column, sum_column
-from dasknw.model.terms import WEIGHT, Channel, Term
+from dasknw.model.terms import WEIGHT, Channel, Monomial, Term
 
+Basis = Sequence[Monomial]
 _NO_NOISE = np.zeros(1)
 
 
@@ -57,26 +58,32 @@ class LocalSums:
         unit = math.log2(self.fit.encoder.encoding.weight_unit) + self.fit.log_unit
         return np.maximum(self._sums[SHIFT] + unit, -4000).astype(np.int32)
 
+    def table(self, basis: Basis, channel: Channel = WEIGHT, times: Monomial = ()) -> np.ndarray:
+        """Return a channel's Σ φφᵀ, where φ is the basis: (size, size, queries)."""
+        return self._sums.take(_table(self.signature, tuple(basis), channel, times), axis=0)
+
+    def by_target(self, basis: Basis, weights: int = 1, times: Monomial = ()) -> np.ndarray:
+        """Return Σ W^weights φ y: (size, targets, queries). `times` is one more factor."""
+        return self._sums.take(_by_target(self.signature, tuple(basis), weights, times), axis=0)
+
     def design(self, degree: int, channel: Channel = WEIGHT) -> np.ndarray:
-        """Return Σ W φφᵀ, where φ lists the polynomial's terms: (size, size, queries)."""
-        return self._sums.take(_design_columns(self.signature, degree, channel), axis=0)
+        return self.table(self.signature.basis(degree), channel)
 
     def right(self, degree: int) -> np.ndarray:
-        """Return Σ W φ y: (size, targets, queries)."""
-        return self._sums.take(_right_columns(self.signature, degree), axis=0)
+        return self.by_target(self.signature.basis(degree))
 
 
-@lru_cache(256)
-def _design_columns(signature: KernelSignature, degree: int, channel: Channel) -> np.ndarray:
-    basis = signature.basis(degree)
-    terms = [[Term(channel, tuple(sorted(a + b))) for a in basis] for b in basis]
+@lru_cache(1024)
+def _table(signature: KernelSignature, basis: Basis, of: Channel, times: Monomial) -> np.ndarray:
+    terms = [[Term(of, tuple(sorted(a + b + times))) for a in basis] for b in basis]
     return np.array([[sum_column(signature, term) for term in row] for row in terms])
 
 
-@lru_cache(256)
-def _right_columns(signature: KernelSignature, degree: int) -> np.ndarray:
-    basis, channels = signature.basis(degree), signature.layout.of_targets(1)
-    return np.array([[sum_column(signature, Term(y, m)) for y in channels] for m in basis])
+@lru_cache(1024)
+def _by_target(signature: KernelSignature, basis: Basis, power: int, times: Monomial) -> np.ndarray:
+    channels = signature.layout.of_targets(1, weights=power)
+    terms = [[Term(y, tuple(sorted(m + times))) for y in channels] for m in basis]
+    return np.array([[sum_column(signature, term) for term in row] for row in terms])
 
 
 class LocalFit:
@@ -87,6 +94,7 @@ class LocalFit:
 
     def __init__(self, sums: LocalSums, degree: int, singular: float, noisy: bool) -> None:
         self.fit, self.sums, self.degree, self.right = sums.fit, sums, degree, sums.right(degree)
+        self.noisy = noisy  # whether the sums may be off by their error bounds
         noise = sums.bounds([WEIGHT])[0] if noisy else _NO_NOISE
         self.solution = solve(sums.design(degree), self.right, singular, noise)
         # A statistic adds here the queries whose values it cannot trust. They are recomputed.

@@ -76,9 +76,9 @@ class RowLayout:
         """Whether anything but distance bears on a pair's weight, groups aside."""
         return bool(self.discrete) or self.past_only or self.folded
 
-    def of_targets(self, power: int, magnitude: bool = False) -> list[Channel]:
-        """Return the channel w y^power of each target."""
-        return [Channel(1, magnitude, power, target) for target in range(self.targets)]
+    def of_targets(self, power: int, magnitude: bool = False, weights: int = 1) -> list[Channel]:
+        """Return the channel w^weights y^power of each target."""
+        return [Channel(weights, magnitude, power, target) for target in range(self.targets)]
 
 
 @dataclass(frozen=True)

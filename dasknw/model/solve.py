@@ -35,6 +35,11 @@ class Solution(NamedTuple):
             feedback < 0.5, abs(self.influence).sum(axis=0) * push / (1 - feedback), np.inf
         )
 
+    def applied(self, vector: np.ndarray) -> np.ndarray:
+        """Return the inverse design times a vector: (size, queries)."""
+        scaled = np.einsum("kim,im->km", self.whitened, vector) / self.pivots
+        return np.einsum("kim,km->im", self.whitened, scaled)
+
     def trace(self, other: np.ndarray) -> np.ndarray:
         """Return the trace of the inverse design times `other`."""
         rows = np.einsum("kim,ijm->kjm", self.whitened, other)

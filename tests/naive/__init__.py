@@ -8,7 +8,9 @@ from fractions import Fraction
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from scipy import linalg, stats
+from scipy import linalg
+
+from naive import bands
 
 EARTH_KM = 6371.0088
 EPS = np.finfo(float).eps
@@ -16,7 +18,6 @@ STEP = 1e-6  # of central differences, in bandwidths
 SINGULAR = (1e-11, 1e-5)  # shares of a term that must be its own, tried in turn
 NANOSECONDS = {"ns": 1, "us": 10**3, "ms": 10**6, "s": 10**9}
 UNITS = {"ns": 1e-9, "ms": 1e-3, "s": 1, "min": 60, "h": 3600, "d": 86400, "km": 1, "m": 1e-3}
-UNCERTAINTY = ["n_effective", "std_dev", "std_error", "lower", "upper"]
 
 COMPACT = {  # K and dK/du on u <= 1
     "epanechnikov": (lambda u: 1 - u**2, lambda u: -2 * u),
@@ -122,6 +123,9 @@ class Fit:
     slopes: np.ndarray
     residuals: np.ndarray
     shares: np.ndarray  # the l of `value = sum l y`
+    coefficient_shares: np.ndarray  # likewise for each term's coefficient; NaN if it is dropped
+    terms: np.ndarray  # (rows, terms)
+    powers: list  # the degree of each term
     leverages: np.ndarray
     condition: float
 
@@ -142,11 +146,12 @@ def least_squares(tangents, y, weights, degree, singular=None):
 
     With `singular`, terms that follow from earlier ones are dropped first.
     """
-    terms = [
-        tangents[:, list(axes)].prod(axis=1)
+    basis = [
+        list(axes)
         for power in range(degree + 1)
         for axes in itertools.combinations_with_replacement(range(tangents.shape[1]), power)
     ]
+    terms = [tangents[:, axes].prod(axis=1) for axes in basis]
     design, roots = np.column_stack(terms), np.sqrt(weights)
     kept = independent(design * roots[:, None], singular) if singular else list(range(len(terms)))
     design = design[:, kept]
@@ -162,29 +167,20 @@ def least_squares(tangents, y, weights, degree, singular=None):
     coefficients = solver @ (y - y[0])
     at_query = np.r_[1, -origin[1:]]
     plain = design * roots[:, None]
-    named = np.full(len(terms), np.nan)
-    named[kept] = coefficients
+    named, shares = np.full(len(terms), np.nan), np.full((len(terms), len(y)), np.nan)
+    named[kept], shares[kept] = coefficients, solver
     return Fit(
         whole=len(kept) == len(terms),
         value=y[0] + at_query @ coefficients,
         slopes=named[1 : 1 + tangents.shape[1]],
         residuals=y - y[0] - (design - origin) @ coefficients,
         shares=at_query @ solver,
+        coefficient_shares=shares,
+        terms=np.column_stack(terms),
+        powers=list(map(len, basis)),
         leverages=(q**2).sum(axis=1),
         condition=min(np.linalg.cond(plain / np.linalg.norm(plain, axis=0)), 1e150) ** 2,
     )
-
-
-def uncertainty(fit, weights, level):
-    n_effective = weights.sum() ** 2 / (weights**2).sum()
-    freedom = weights @ (1 - fit.leverages)  # sum W - trace(M^-1 M2)
-    if freedom <= 1e-12 * weights.sum():
-        return {"n_effective": n_effective}
-    std_dev = np.sqrt(weights @ fit.residuals**2 / freedom)
-    std_error = std_dev * np.linalg.norm(fit.shares)
-    margin = std_error * stats.t.ppf((1 + level) / 2, n_effective * freedom / weights.sum())
-    values = n_effective, std_dev, std_error, fit.value - margin, fit.value + margin
-    return dict(zip(UNCERTAINTY, values, strict=True))
 
 
 @dataclass
@@ -282,8 +278,10 @@ class Regression:
             for row, complete in rows
         ]
         names = ["prediction", "status", "kernel_mass"]
-        names += UNCERTAINTY if self.interval else []
+        names += bands.COLUMNS if self.interval else []
         names += [f"gradient_{name}" for name in self.sloped] if self.gradient else []
+        if self.gradient and self.interval and self.degree:
+            names += [f"gradient_error_{name}" for name in self.sloped]
         names += [] if fall_back else ["condition", "surplus"]
         return pd.DataFrame(results, columns=names)
 
@@ -328,11 +326,20 @@ class Regression:
         result["surplus"] = log_mass - least_mass
         if fit is None:
             return result | {"condition": np.inf}
-        if not self.family and np.isin(self.y, [0, 1]).all():
+        if probability := not self.family and np.isin(self.y, [0, 1]).all():
             fit.value = np.clip(fit.value, 0, 1)
         result |= {"prediction": fit.value, "condition": fit.condition}
         if self.interval:
-            result |= uncertainty(fit, weights, self.interval)
+            window = self.band_window(fit, weights, tangents)
+            result |= window.columns(self.interval, probability)
+            if result["status"] == "ok" and "lower" not in result:
+                result["status"] = "few_rows"
+        if self.interval and self.gradient and degree:
+            shares = fit.coefficient_shares[1 : 1 + len(self.axes)]
+            shares = (shares if axes is None else axes @ shares) * self.units[:, None]
+            result |= {f"gradient_error_{name}": window.error(0 * weights) for name in self.sloped}
+            for name, each in zip(self.axes, shares, strict=True):
+                result[f"gradient_error_{name}"] = window.error(each)
         if self.gradient and (degree or not self.degree):
             slopes = fit.slopes if axes is None or not degree else axes @ fit.slopes
             result |= {f"gradient_{name}": 0.0 for name in self.sloped}
@@ -346,6 +353,15 @@ class Regression:
                 pull = weights * fit.residuals / weights.sum()
                 result[f"gradient_{name}"] += self.decay_slopes(row, rows[order], name) @ pull
         return result
+
+    def band_window(self, fit, weights, tangents):
+        finite = np.array([self.width(name) < np.inf for name in self.axes], bool)
+        swept = self.metric == "manhattan" and finite.sum() > 1
+        unsuited = swept or self.metric == "cosine" or self.kernel in INVERSE or self.degree == 2
+        curved = tangents[:, finite] if 0 < finite.sum() <= 2 and not unsuited else None
+        decays = any(amount(each) < np.inf for each in self.half_life.values())
+        labelled = bool(self.labels or self.ordinal or decays)
+        return bands.Window(fit, weights, curved, finite.any(), labelled)
 
     def group(self, row):
         same = [self.x[name] == row[name] for name in self.by]

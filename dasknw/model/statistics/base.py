@@ -55,6 +55,14 @@ class Statistic:
         """
         raise NotImplementedError
 
+    def contrasts(self, local: LocalFit) -> dict[str, np.ndarray]:
+        """For each of its columns of standard errors, say what that is the error of.
+
+        It is a combination of the fit's coefficients, (size, queries), and NaN where there is
+        none. `Interval` fills these columns.
+        """
+        return {}
+
     def assemble(self, fit: Fit, queries: Queries, found: Quantities) -> Quantities:
         """Amend a whole block's columns, once every query in it is final."""
         return found

@@ -1,55 +1,100 @@
-"""The spread of the residuals, and a confidence interval for the local mean."""
+"""Standard errors, a band for the true curve, and a range for one outcome."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from statistics import NormalDist
+from typing import NamedTuple
 
 import numpy as np
 
+from dasknw.model import bias, sandwich
+from dasknw.model.fit import Fit
 from dasknw.model.local_fit import LocalFit
+from dasknw.model.sandwich import Sandwich
 from dasknw.model.signature import KernelSignature
 from dasknw.model.statistics.base import Holds, Quantities, Statistic
 from dasknw.model.student import half_width
-from dasknw.model.terms import SQUARED_WEIGHT, Term
+from dasknw.model.terms import Term
 from dasknw.model.variables import Variables
 from dasknw.options import Regression
 
-_NO_FREEDOM = 1e-9  # a smaller share of the mass left for residuals is lost in rounding
+Bounds = tuple[np.ndarray, np.ndarray]
+_SPREADS = "std_dev", "std_error", "lower", "upper", "outcome_lower", "outcome_upper"
+
+
+class Band(NamedTuple):
+    """What the bounds are made from. Each broadcasts to (targets, queries)."""
+
+    least: np.ndarray  # this and the next two are the `Bias`
+    most: np.ndarray
+    widening: np.ndarray
+    error: np.ndarray  # the standard error, or the pooled one if that is greater
+    freedom: np.ndarray  # degrees of it
+    trials: np.ndarray  # 1 / Σ l²: how many rows a plain mean of this precision would have
+
+    def around(self, prediction: np.ndarray, plain: Callable[..., Bounds]) -> Bounds:
+        """Join the bounds that `plain(centre, widening)` gives, with and without the bias."""
+        lower, upper = plain(prediction, 1.0)
+        lower = np.minimum(lower, plain(prediction + self.least, self.widening)[0])
+        return lower, np.maximum(upper, plain(prediction + self.most, self.widening)[1])
 
 
 class Interval(Statistic):
     option = "interval"
 
     def columns(self, options: Regression, variables: Variables) -> dict[str, Holds]:
-        spreads = dict.fromkeys(("std_dev", "std_error", "lower", "upper"), Holds.TARGET)
-        return {"n_effective": Holds.NUMBER} | spreads
+        return {"n_effective": Holds.NUMBER} | dict.fromkeys(_SPREADS, Holds.TARGET)
 
     def terms(self, signature: KernelSignature) -> Iterator[Term]:
-        yield from map(Term, signature.layout.of_targets(2))
-        for monomial in signature.products(signature.degree, 2):
-            yield Term(SQUARED_WEIGHT, monomial)
+        yield from sandwich.terms(signature)
+        yield from bias.terms(signature)
 
     def finish(self, local: LocalFit) -> Quantities:
-        """With M = Σ W φφᵀ and M₂ = Σ W² φφᵀ, the residuals keep Σ W - tr(M⁻¹M₂) of the weight."""
-        fit, sums, solution, mass = local.fit, local.sums, local.solution, local.sums.mass
-        assert fit.options.interval
-        squares, channels = sums.design(local.degree, SQUARED_WEIGHT), fit.layout.of_targets(2)
-        total = sums.of(map(Term, channels))
-        explained = np.einsum("itm,itm->tm", solution.coefficients, local.right)
-        residual, left = np.maximum(total - explained, 0), 1 - solution.trace(squares) / mass
-        left[left <= _NO_FREEDOM] = np.nan
-        effective, varies = mass * mass / squares[0, 0], sums.high > sums.low
-        std_dev = np.sqrt(residual / (mass * left)) * varies
-        if fit.layout.wild:
-            # Rows left out, and rounding about a distant centre, may hide a small spread.
-            floor = fit.encoder.scale.floors[:, None] / sums.unit
-            allowed = 100 * fit.options.tol * np.maximum(residual, mass * floor**2)
-            missed = sums.bounds(fit.layout.of_targets(2, magnitude=True))
-            hidden = (missed > allowed) | (residual < 1e-8 * total)
-            local.imprecise.append(hidden & (std_dev >= 0) & varies)
-            farthest = np.maximum(sums.high - sums.centre, sums.centre - sums.low)
-            std_dev[(farthest > channels[0].largest) & (std_dev > 1e6 * floor)] = np.inf
-        std_dev *= sums.unit
-        influence = solution.influence
-        std_error = std_dev * np.sqrt(np.einsum("im,ijm,jm->m", influence, squares, influence))
-        margin = std_error * half_width(fit.options.interval, effective * left)
-        found = {"n_effective": effective, "std_dev": std_dev, "std_error": std_error}
-        return found | {"lower": local.prediction - margin, "upper": local.prediction + margin}
+        found, band = self.errors(local)
+        return found | self.bounds(local.fit, found | {"prediction": local.prediction}, band)
+
+    def errors(self, local: LocalFit) -> tuple[Quantities, Band]:
+        """Return the columns other than bounds, with every statistic's standard errors."""
+        noise, influence = Sandwich(local), local.solution.influence
+        found = {"std_error": noise.error(influence)}
+        for statistic in local.fit.statistics:
+            for name, contrast in statistic.contrasts(local).items():
+                found[name] = noise.error(local.solution.applied(contrast))
+        if local.fit.layout.wild:  # whose squares may have been clipped
+            found = {n: np.where(noise.std_dev == np.inf, np.inf, e) for n, e in found.items()}
+        gain, error = noise.gain(influence), found["std_error"]
+        if len(influence) > 1:  # at an edge, the sandwich rests on a few rows and is often too low
+            error = np.maximum(error, noise.pooled_error(gain))
+        band = Band(*bias.estimate(local, error), error, noise.effective * noise.left, 1 / gain)
+        return found | {"n_effective": noise.effective, "std_dev": noise.std_dev}, band
+
+    def bounds(self, fit: Fit, found: Quantities, band: Band) -> Quantities:
+        """Return the four bounds, which are null with less than one degree of freedom."""
+        level, prediction = fit.options.interval, found["prediction"]
+        assert level
+        multiple = half_width(level, band.freedom)
+        margin = multiple * band.error
+        spread = multiple * np.hypot(found["std_dev"], found["std_error"])
+        ends = [
+            *band.around(prediction, lambda at, by: (at - by * margin, at + by * margin)),
+            prediction - spread,
+            prediction + spread,
+        ]
+        if any(fit.probabilities):
+            trials, tail = np.where(multiple > 0, band.trials, np.nan), (1 - level) / 2
+            lower, upper = band.around(prediction, lambda at, by: wilson(level, at, trials / by**2))
+            # One outcome is 0 or 1, and the range leaves out a value only if that is unlikely.
+            shares = lower, upper, np.heaviside(lower - 1 + tail, 1), np.heaviside(upper - tail, 0)
+            ends = list(np.where(np.c_[fit.probabilities], shares, ends))
+        return dict(zip(_SPREADS[2:], ends, strict=True))
+
+
+def wilson(level: float, rate: np.ndarray, count: np.ndarray, bounded: bool = True) -> Bounds:
+    """Return Wilson's score interval for a rate that was seen over `count` trials.
+
+    One trial's variance is `μ - μ²` if the rate is `bounded` by 1, and Poisson's `μ` if it is not.
+    """
+    rate = rate.clip(0, 1 if bounded else None)
+    k = NormalDist().inv_cdf((1 + level) / 2) ** 2 / count
+    far = rate + k / 2 + np.sqrt(k * (rate - bounded * rate**2) + k * k / 4)
+    upper = (far / (1 + bounded * k)).clip(rate, 1 if bounded else None)
+    return np.minimum(rate * rate / far, rate), upper  # from the product of the two roots

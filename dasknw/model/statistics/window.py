@@ -3,7 +3,9 @@
 import numpy as np
 
 from dasknw.model.local_fit import LocalFit
+from dasknw.model.signature import KernelSignature
 from dasknw.model.statistics.base import Holds, Quantities, Statistic
+from dasknw.model.terms import SQUARED_WEIGHT, Term
 from dasknw.model.variables import Variables
 from dasknw.options import Regression
 
@@ -23,3 +25,18 @@ class Window(Statistic):
             inverse = local.sums.rows[:, local.fit.layout.keys]
             found["radius"] = np.where(inverse < 1e299, inverse**-0.5, 0)
         return found
+
+
+class Gain(Statistic):
+    """`gain` is Σ l², for the prediction Σ l y. It needs far fewer sums than `Interval` does."""
+
+    def columns(self, options: Regression, variables: Variables) -> dict[str, Holds]:
+        return {"n_effective": Holds.NUMBER, "gain": Holds.NUMBER}
+
+    def terms(self, signature: KernelSignature) -> list[Term]:
+        return [Term(SQUARED_WEIGHT, each) for each in signature.products(signature.degree, 2)]
+
+    def finish(self, local: LocalFit) -> Quantities:
+        squares, shares = local.sums.design(local.degree, SQUARED_WEIGHT), local.solution.influence
+        gain = np.einsum("im,ijm,jm->m", shares, squares, shares)
+        return {"n_effective": local.sums.mass**2 / squares[0, 0], "gain": gain}

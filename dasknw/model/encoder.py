@@ -73,6 +73,7 @@ class Encoder:
     steps: dict[str, tuple[float, float]]  # for finite differences, as in `Geometry`
     flat: bool  # whether those leave the coordinates alone, as the kernel has no slope
     keeps_unexposed: bool  # rows without exposure weigh nothing, yet count as neighbours
+    factor: str | None = None  # the column of robustness factors, which are treated likewise
     embedded: bool = True
     by_column: bool = False  # whether columns are contiguous: three times as quick to write
 
@@ -93,7 +94,7 @@ class Encoder:
 
     @property
     def train_columns(self) -> list[str]:
-        weights = filter(None, [self.variables.weight, self.variables.exposure])
+        weights = filter(None, [self.variables.weight, self.variables.exposure, self.factor])
         return [*self.query_columns, *self.targets, *weights]
 
     @property
@@ -121,6 +122,10 @@ class Encoder:
                     targets, weight = as_rates(
                         targets, unit if weight is None else weight, exposure
                     )
+                if self.factor:
+                    factor = numbers(batch[self.factor])
+                    checked += [] if self.keeps_unexposed else [positive(factor)]
+                    weight = factor if weight is None else weight * factor
                 if aged is not None:
                     weight = aged if weight is None else aged * weight
                 valid = usable(checked + targets)

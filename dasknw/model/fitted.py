@@ -15,7 +15,9 @@ from dasknw.model.fit import ROUNDING, Fit, exp_degree
 from dasknw.model.geometry import Geometry
 from dasknw.model.kernels import has_pole, value
 from dasknw.model.metrics import Euclidean, metric_for
+from dasknw.model.own_rows import POSITION, subtracting
 from dasknw.model.probes import Probed
+from dasknw.model.robustness import factor_column
 from dasknw.model.scale import Scale
 from dasknw.model.signature import KernelSignature, RowLayout
 from dasknw.model.statistics import Statistic, wanted_by
@@ -36,6 +38,9 @@ class Model:
     training: TrainingStatistics
     encoding: Encoding
     rows: int  # used, counting those that footers put out of every query's reach
+    robust: bool = (
+        False  # whether rows carry robustness factors, and so each target is fitted apart
+    )
 
     def needs_tuning(self, options: Regression) -> bool:
         widths = *self.variables.bandwidths(options).values(), self.variables.half_life(options)
@@ -70,7 +75,8 @@ class Model:
         spread, statistics = self.encoding.aligned(self.training), (*wanted_by(options), *extra)
 
         fits = []
-        for chosen in _target_sets(spread, self.training):
+        apart = [[at] for at in range(len(options.target))]
+        for chosen in apart if self.robust else _target_sets(spread, self.training):
             whole = len(chosen) == len(options.target)
             scale = self.encoding.scale if whole else self.encoding.scale.of(chosen)
             layout = _layout(geometry, discrete, time, bool(options.by), bool(fold), scale)
@@ -91,6 +97,7 @@ class Model:
                 steps=steps,
                 flat=signature.kernel == "uniform",
                 keeps_unexposed=signature.adaptive,
+                factor=factor_column(options.target[chosen[0]]) if self.robust else None,
             )
             fit = Fit(
                 options=options,
@@ -106,7 +113,7 @@ class Model:
                 steps=self.training.steps,
                 log_unit=log_unit,
             )
-            fits.append(fit)
+            fits.append(subtracting(fit) if fold == POSITION else fit)
         return fits
 
     def _geometry(

@@ -1,22 +1,20 @@
 """Edits the training rows as they are read: adds each one's fold, or hides some targets."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
 from dasknw.engine.run import Run
-from dasknw.executors.base import Executor, Ref
 from dasknw.model.columns import Columns, numbers
-from dasknw.sources.base import Chunk, PrecutSource, Source
+from dasknw.sources.edited import Edit, EditedChunk, EditedSource
 from dasknw.tuning.sample import numbered_chunks
 from dasknw.tuning.validation import Validation
 
 FOLD = "\0fold"  # no user's column has this name
 FOLD_FIELD = pa.field(FOLD, pa.float64())
-Edit = Callable[[Columns, range], Columns]  # from a batch and its rows' positions to new columns
 
 
 def folded(run: Run, validation: Validation, hidden: np.ndarray | None) -> Run:
@@ -48,41 +46,7 @@ def _hide(
 
 def edited(run: Run, edit: Edit, reads: Sequence[str] = (), *added: pa.Field) -> Run:
     """Apply `edit` to every batch. It needs the columns `reads`, and makes those `added`."""
-    chunks = [_EditedChunk(chunk, start, edit, reads) for chunk, start in numbered_chunks(run)[0]]
-    source = _EditedSource(run.source, chunks, added)
+    names = [field.name for field in added]
+    chunks = [EditedChunk(*numbered, edit, reads, names) for numbered in numbered_chunks(run)[0]]
+    source = EditedSource(run.source, chunks, added)
     return Run(replace(run.model, schema=source.schema), source, run.executor)
-
-
-@dataclass
-class _EditedChunk(Chunk):
-    chunk: Chunk
-    start: int
-    edit: Edit
-    reads: Sequence[str]
-
-    def __post_init__(self) -> None:
-        self.rows, self.origin = self.chunk.rows, self.chunk.origin
-
-    def read(self, columns: Sequence[str], rows: int) -> Iterator[Columns]:
-        names = list(dict.fromkeys(name for name in (*columns, *self.reads) if name != FOLD))
-        start = self.start
-        for batch in self.chunk.read(names, rows):
-            at = range(start, start := start + len(batch[names[0]]))
-            yield {**batch, **self.edit(batch, at)}
-
-
-class _EditedSource(PrecutSource):
-    """Its chunks are fixed, because a row's position depends on how the rows were cut."""
-
-    def __init__(self, inner: Source, chunks: Sequence[Chunk], added: Sequence[pa.Field]) -> None:
-        super().__init__(pa.schema([*inner.schema, *added]), chunks)
-        self.inner, self.one_chunk_per_task = inner, inner.one_chunk_per_task
-
-    def send(self, chunks: Sequence[_EditedChunk], executor: Executor) -> Ref:
-        """The inner source sends the rows its own way, and a task wraps them again."""
-        sent = self.inner.send([each.chunk for each in chunks], executor)
-        return executor.submit(_wrapped, sent, [(c.start, c.edit, c.reads) for c in chunks])
-
-
-def _wrapped(chunks: Sequence[Chunk], edits: list[tuple]) -> tuple[_EditedChunk, ...]:
-    return tuple(_EditedChunk(chunk, *edit) for chunk, edit in zip(chunks, edits, strict=True))

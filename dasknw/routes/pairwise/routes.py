@@ -48,7 +48,10 @@ class Products(PairRoute):
 
     @classmethod
     def serves(cls, fit: Fit) -> bool:
-        return products.serves(fit.signature) and fit.options.tol > 0
+        signature = fit.signature
+        if fit.options.route == cls.name:  # the moments of a band's quadratic are summed directly
+            signature = signature.summing([] if fit.options.interval else signature.terms)
+        return products.serves(signature) and fit.options.tol > 0
 
     @classmethod
     def suits_small(cls, work: Workload) -> bool:
@@ -60,7 +63,7 @@ class Products(PairRoute):
         return 2 * costs.handling(work) + costs.pairs(work) * each
 
     def accumulator(self, queries: Queries) -> Accumulator:
-        return Scan(self.fit, queries, multiplies=True)
+        return Scan(self.fit, queries, multiplies=products.serves(self.fit.signature))
 
 
 class Pruned(PairRoute):

@@ -25,7 +25,7 @@ class LocalSums:
 
     def __init__(self, fit: Fit, rows: np.ndarray, sums: np.ndarray) -> None:
         self.fit, self.signature, self.rows, self._sums = fit, fit.signature, rows, sums.T.copy()
-        self.mass, layout = self._sums[MASS], fit.layout
+        self.shift, self.mass, layout = self._sums[SHIFT], self._sums[MASS], fit.layout
         self.unit, table = fit.encoder.scale.units[:, None], fit.group_table
         self._group = rows[:, layout.group].astype(np.intp) if layout.grouped else None
         self.centre, self.low, self.high = (self._by_group(table[at]) for at in (0, 2, 3))
@@ -56,7 +56,7 @@ class LocalSums:
     def exponent(self) -> np.ndarray:
         """The power of two that turns a sum of weights into the user's own."""
         unit = math.log2(self.fit.encoder.encoding.weight_unit) + self.fit.log_unit
-        return np.maximum(self._sums[SHIFT] + unit, -4000).astype(np.int32)
+        return np.maximum(self.shift + unit, -4000).astype(np.int32)
 
     def table(self, basis: Basis, channel: Channel = WEIGHT, times: Monomial = ()) -> np.ndarray:
         """Return a channel's Σ φφᵀ, where φ is the basis: (size, size, queries)."""

@@ -11,6 +11,7 @@ import pyarrow as pa
 from scipy import linalg
 
 from naive import bands
+from naive import quantiles as ranks
 
 EARTH_KM = 6371.0088
 EPS = np.finfo(float).eps
@@ -206,6 +207,7 @@ class Regression:
     gap: object = 0
     half_life: dict = field(default_factory=dict)
     interval: float | None = None
+    quantiles: tuple = ()
     gradient: bool = False
     tol: float = 1e-8
     family: str | None = None
@@ -279,6 +281,7 @@ class Regression:
         ]
         names = ["prediction", "status", "kernel_mass"]
         names += bands.COLUMNS if self.interval else []
+        names += ranks.names(self.quantiles)
         names += [f"gradient_{name}" for name in self.sloped] if self.gradient else []
         if self.gradient and self.interval and self.degree:
             names += [f"gradient_error_{name}" for name in self.sloped]
@@ -329,6 +332,8 @@ class Regression:
         if probability := not self.family and np.isin(self.y, [0, 1]).all():
             fit.value = np.clip(fit.value, 0, 1)
         result |= {"prediction": fit.value, "condition": fit.condition}
+        outcomes = fit.value + fit.residuals if degree else y
+        result |= ranks.columns(outcomes, weights, self.quantiles) if self.quantiles else {}
         if self.interval:
             window = self.band_window(fit, weights, tangents)
             result |= window.columns(self.interval, probability)

@@ -33,7 +33,7 @@ def describe(plan: Plan) -> dict[str, Any]:
         "blocks": blocks,
         "partitions": plan.partitioning
         and math.ceil(rows * plan.partitioning.copies / plan.partitioning.capacity),
-        "memory_bytes": int(indexes + 3 * (held + plan.block_bytes + batch_bytes)),
+        "memory_bytes": int(plan.index_bytes + 3 * (held + plan.block_bytes + batch_bytes)),
         "seconds": cost / 1e9 / run.executor.threads,
         "reuse": reuse if run.reuse else None,
     }

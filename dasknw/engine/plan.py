@@ -26,6 +26,7 @@ from dasknw.routes.base import (
 from dasknw.routes.choice import choose_route
 from dasknw.routes.pairwise import neighbors
 from dasknw.routes.partition import Partitioning, partitioning
+from dasknw.routes.quantiles.costs import with_quantiles
 from dasknw.sources.base import Chunk, Source
 from dasknw.sources.memory import MemorySource
 from dasknw.sources.ranges import starts_from
@@ -85,6 +86,11 @@ class Plan:
     @property
     def summary_bytes(self) -> float:
         return sum(max(r.summary_bytes for r in own.values()) for own in self.summaries.values())
+
+    @property
+    def index_bytes(self) -> float:
+        own = sum(route.index_bytes for route in self.indexed.values())
+        return own + sum(route.visits.index_bytes for route in self.routes)
 
     @property
     def summaries_fit(self) -> bool:
@@ -216,7 +222,8 @@ def _chosen(works: Sequence[Workload]) -> list[Route]:
     chosen: dict[Fit, Route] = {}
     # Narrow windows go first, because wider ones can share their summaries.
     for work in sorted(works, key=lambda work: math.prod(work.fit.encoder.geometry.widths)):
-        chosen[work.fit] = choose_route(work, list(chosen.values()))
+        earlier = list(chosen.values())
+        chosen[work.fit] = with_quantiles(choose_route(work, earlier), work, earlier)
     return [chosen[work.fit] for work in works]
 
 

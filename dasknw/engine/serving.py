@@ -59,7 +59,7 @@ class Server:
     def predict(
         self, run: Run, options: Regression, queries: Source, only: Container[str]
     ) -> Result:
-        """The options of calls may differ only in `interval`, `gradient` and `prefix`."""
+        """The options of calls may differ only in `prefix`, and in which statistics they want."""
         local = isinstance(run.source, MemorySource) and run.executor.shared_memory
         if not local or run.model.rows < LEAST_ROWS:
             return results_of(make_plan(run, [options], queries), only)[0]
@@ -83,7 +83,7 @@ class Server:
         # Only whether the queries follow the rows in time can change the fits.
         timed = options.past_only or options.half_life
         fits = fits_for(run, [options], queries)[0] if timed else []
-        key = options.interval, options.gradient, *(fit.layout for fit in fits)
+        key = options.interval, options.gradient, options.quantiles, *(fit.layout for fit in fits)
         if (routes := self._routes.get(key)) is None:
             fits = fits or fits_for(run, [options], queries)[0]
             count, like = run.model.rows // _ROWS_PER_QUERY, MemorySource(run.model.training.sample)
@@ -125,7 +125,7 @@ def _threads(process: int) -> Threads:
 
 def _size(plan: Plan) -> float:
     added = (r.prepared_bytes for r in plan.routes if isinstance(r, SummaryRoute))
-    return plan.summary_bytes + sum(added) + sum(r.index_bytes for r in plan.indexed.values())
+    return plan.summary_bytes + sum(added) + plan.index_bytes
 
 
 def _keeps(plan: Plan) -> bool:

@@ -26,6 +26,7 @@ class TaskCounter(Executor):
 def task_sizes(plan: Plan, tasks: Counter[str]) -> dict[str, float]:
     """Return the share of one task of each stage. Most checks find nothing to do, so have none."""
     width, cost = plan.routes[0].fit.layout.width, sum(route.cost for route in plan.routes)
+    cost -= (visiting := sum(route.visits.cost for route in plan.routes))
     rows, builds = plan.run.source.rows, bool(tasks["Summarising"] or tasks["Indexing"])
     reading = READ_NANOSECONDS * width * rows
     building = builds * min(_BUILD_NANOSECONDS * rows, 0.9 * cost)
@@ -35,6 +36,7 @@ def task_sizes(plan: Plan, tasks: Counter[str]) -> dict[str, float]:
         "Indexing": reading + building,
         "Finding neighbours": asking,
         "Summing": asking + reading * (not builds),
+        "Finding quantiles": visiting,
         "Finishing": WRITE_NANOSECONDS * width * plan.queries.rows,
     }
     total = sum(each for stage, each in costs.items() if tasks[stage]) or 1

@@ -7,7 +7,7 @@ static: no stage waits for a result, so the same list serves threads, clusters a
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from dasknw.engine import indexes, logs
+from dasknw.engine import indexes, logs, quantiles
 from dasknw.engine.graph import Graph, accumulate
 from dasknw.engine.plan import Plan
 from dasknw.engine.tasks import READ_ROWS, Partial, States
@@ -224,7 +224,22 @@ def _corrected(
     return Drafts(each, drafts.files_read | sums.files_read)
 
 
-STAGES = (FindNeighbors(), Sum(), Recompute())
+class FindQuantiles(Stage):
+    """Ranks the rows in each query's window."""
+
+    label = "Finding quantiles"
+
+    def wanted(self, route: Route) -> bool:
+        return bool(route.fit.options.quantiles)
+
+    def submit(self, graph: Graph, block: Block) -> Block:
+        drafts, size = block.drafts, sum(chunk.rows for chunk in block.chunks)
+        for at in (at for at, route in enumerate(graph.plan.routes) if self.wanted(route)):
+            drafts = quantiles.filled(graph, self.label, at, size, block.queries, drafts)
+        return block._replace(drafts=drafts)
+
+
+STAGES = (FindNeighbors(), Sum(), Recompute(), FindQuantiles())
 
 
 def stages_of(plan: Plan) -> list[Stage]:

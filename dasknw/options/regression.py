@@ -17,6 +17,7 @@ MAX_TARGETS = 256
 MAX_DEGREE = 2
 MAX_REFITS = 100
 MAX_REGRESSORS = 50
+MAX_QUANTILES = 1_000
 
 Name = Annotated[str | None, Read(values.optional(values.name))]
 Names = Annotated[tuple[str, ...], Read(values.names)]
@@ -72,6 +73,15 @@ def _degree(value: Any) -> int | str:
         return "auto"
     expected = f"a whole number from 0 to {MAX_DEGREE}, or 'auto'"
     return int(values.number(value, lambda degree: degree in range(MAX_DEGREE + 1), expected))
+
+
+def _quantiles(value: Any) -> tuple[float, ...]:
+    if len(levels := values.listed(value)) > MAX_QUANTILES:
+        raise ValueError(f"It lists {len(levels):,} levels. The limit is {MAX_QUANTILES:,}.")
+    expected = "levels between 0 and 1, such as [0.05, 0.5, 0.95]"
+    # Rounding names 0.1 + 0.2 as 0.3, and moves no level by more than a tie may.
+    found = (values.number(level, lambda p: 0 < round(p, 14) < 1, expected) for level in levels)
+    return tuple(sorted({round(level, 14) for level in found}))
 
 
 def _tolerance(value: Any) -> float:
@@ -194,6 +204,9 @@ class Regression(Options):
     ] = None
     """A confidence level such as 0.95, which adds the uncertainty columns."""
 
+    quantiles: Annotated[tuple[float, ...], Read(_quantiles)] = ()
+    """Levels such as 0.05 and 0.95. Each adds a column with that quantile of the outcome."""
+
     gradient: bool = False
     """Add the slope along each continuous feature."""
 
@@ -294,6 +307,12 @@ class Regression(Options):
             raise ValueError("`gap` needs `past_only`. Name the time column there, or remove gap.")
         if self.exposure and self.family not in ("binomial", "poisson"):
             raise ValueError("`exposure` needs family = 'binomial' or 'poisson'. Set one of them.")
+        counts = self.family in ("binomial", "poisson")
+        if self.quantiles and counts and (self.degree or self.regressors or self.exposure):
+            raise ValueError(
+                f"`quantiles` with family = {self.family!r} need degree = 0, and no `regressors` "
+                "or `exposure`: counts are not a fitted rate plus a residual. Remove one of these."
+            )
         if self.exposure in self.target:
             raise ValueError(f"{self.exposure!r} is both a target and the `exposure`. Choose one.")
         for name in self.half_life:

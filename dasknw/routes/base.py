@@ -68,6 +68,14 @@ class Accumulator(Protocol):
     def state(self) -> Any: ...
 
 
+@dataclass(frozen=True)
+class Visits:
+    """The work that follows the sums, for statistics that need each query's rows one by one."""
+
+    index_bytes: float = 0.0  # for a tree over all the rows, or 0 if they stream by
+    cost: float = field(default=0.0, compare=False)  # the part of the route's that is theirs
+
+
 @dataclass(frozen=True, eq=False)
 class Route:
     """A subclass is a way to compute. An instance is one fit, planned that way."""
@@ -76,6 +84,7 @@ class Route:
     fit: Fit
     cost: float = 0.0  # nanoseconds on one core
     reason: str = ""  # why the planner took it
+    visits: Visits = field(default=Visits(), kw_only=True)
 
     @classmethod
     def serves(cls, fit: Fit) -> bool:

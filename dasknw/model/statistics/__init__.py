@@ -5,10 +5,11 @@ from dasknw.model.statistics.coefficients import Coefficients
 from dasknw.model.statistics.gradient import Gradient
 from dasknw.model.statistics.interval import Interval
 from dasknw.model.statistics.prediction import Prediction
+from dasknw.model.statistics.quantiles import Quantiles
 from dasknw.options import Regression
 
 # In the order of their result columns.
-STATISTICS = (Prediction(), Interval(), Gradient(), Coefficients())
+STATISTICS = (Prediction(), Interval(), Quantiles(), Gradient(), Coefficients())
 
 
 def wanted_by(options: Regression) -> tuple[Statistic, ...]:

@@ -58,6 +58,7 @@ _SYNTAX: dict[str, tuple[Callable[[str], Any], str]] = {
     "bandwidth": (_table_or(str), "0.1|a=0.1,t=36h"),
     "ordinal": (_table_or(_items), """A,B|'{size=["S","M"]}'"""),
     "periodic": (_table, "hour=24"),
+    "quantiles": (_items, "0.05,0.95"),
     "half_life": (_table, "time=30d"),
     "storage_options": (_table, "KEY=VALUE,..."),
     "filters": (_literal, "'[[...]]'"),

@@ -8,6 +8,7 @@ import numpy as np
 from dasknw.diagnosis.trial import Scorer, Trial
 from dasknw.model.kernels import has_pole
 from dasknw.model.results import Result
+from dasknw.model.statistics.window import Gain
 from dasknw.options import Regression
 
 MULTIPLES = (0.25, 0.5, 0.7, 1.0, 1.4, 2.0, 4.0)
@@ -21,12 +22,12 @@ METHOD = (
 
 def ladder(trial: Trial) -> dict[float, Result]:
     """Predict with each multiple of the bandwidths, or of the neighbours, in one pass."""
-    options = trial.options.model_copy(update={"interval": 0.95})
+    options = trial.options
     widths = trial.variables.bandwidths(options)
     windowed = any(widths[feature.name] != math.inf for feature in trial.variables.continuous)
     cancels = has_pole(options.kernel) and not options.neighbors
     multiples = MULTIPLES if windowed and not cancels else (1.0,)
-    results = trial.predict([_widened(trial, options, multiple) for multiple in multiples])
+    results = trial.predict([_widened(trial, options, each) for each in multiples], extra=[Gain()])
     return dict(zip(multiples, results, strict=True))
 
 
@@ -46,7 +47,7 @@ def split(
 ) -> dict:
     """Return the parts of one target's error. Its noise is known to be at most `ceiling`."""
     squares = {m: scorer.squares(trial.stacked(r)[index]) for m, r in results.items()}
-    gains = {m: _noise_gain(trial, r)[index] for m, r in results.items()}
+    gains = {m: np.nan_to_num(trial.stacked(r, "gain")[index]) for m, r in results.items()}
     noise = min(ceiling, *(scorer.average(squares[m] / (1 + gains[m])) for m in results))
     curve = []
     for multiple in results:
@@ -57,13 +58,3 @@ def split(
             {"multiple": multiple, "error": error, "squared_bias": bias, "variance": variance}
         )
     return {"method": METHOD, "noise": noise, "curve": curve}
-
-
-def _noise_gain(trial: Trial, result: Result) -> np.ndarray:
-    """Return sum(l^2) for each prediction sum(l y)."""
-    with np.errstate(all="ignore"):
-        gain = (trial.stacked(result, "std_error") / trial.stacked(result, "std_dev")) ** 2
-    # A window with no spread to measure is taken for a weighted mean.
-    return np.nan_to_num(
-        np.where(np.isfinite(gain), gain, 1 / trial.stacked(result, "n_effective"))
-    )

@@ -10,7 +10,7 @@ from dasknw.errors import InputError
 from dasknw.model.columns import Columns, take
 from dasknw.model.features import Feature
 from dasknw.model.results import Result, column_name
-from dasknw.model.statistics import predictions_only
+from dasknw.model.statistics import Statistic, predictions_only
 from dasknw.model.statistics.window import Window
 from dasknw.options import Regression
 from dasknw.tuning.holdout import Holdout
@@ -48,12 +48,15 @@ class Trial:
         return feature.values(columns, 0 if feature.period else origin)
 
     def predict(
-        self, candidates: Sequence[Regression], rows: np.ndarray | None = None
+        self,
+        candidates: Sequence[Regression],
+        rows: np.ndarray | None = None,
+        extra: Sequence[Statistic] = (),
     ) -> list[Result]:
         """Predict for these held-out rows. Candidates may give the features new roles."""
         holdout = copy(self.holdout)
         holdout.columns = self.columns if rows is None else take(self.columns, rows)
-        return holdout.predict(candidates, extra=[Window()])
+        return holdout.predict(candidates, extra=[Window(), *extra])
 
     def stacked(self, result: Result, quantity: str = "prediction") -> np.ndarray:
         return self.holdout.stacked(result, quantity)

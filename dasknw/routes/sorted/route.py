@@ -104,10 +104,11 @@ class Sorted(IndexRoute):
 
     def windows(self, index: Sequence[Part], queries: Queries) -> np.ndarray:
         fit, found = self.fit, np.ones((len(queries.rows), 2))
+        counts, itself = fit.counts_for(queries), fit.own_rows(queries)
         for part, live in self._shares(index, queries):
             where = part.tree.rows, part.starts, part.groups.start, order.Keys.of(fit)
             asked, own = queries.rows.take(live, axis=0), np.empty((len(live), 2))
-            search.set_windows(*where, asked, fit.neighbor_counts, bandwidth(fit), own)
+            search.set_windows(*where, asked, counts[live], itself[live], bandwidth(fit), own)
             found.view(complex)[live] = own.view(complex)  # moves both columns at once
         return found
 

@@ -65,10 +65,14 @@ def set_windows(
     keys: Keys,
     queries: MatrixIn,
     counts: IndicesIn,
+    own: IndicesIn,
     width: float,
     windows: Matrix,
 ) -> None:
-    """Write 1 / radius^2 for each query, and 1 if all its neighbours lie on the window's edge."""
+    """Write 1 / radius^2 for each query, and 1 if all its neighbours lie on the window's edge.
+
+    `counts` holds each query's k, and `own` 1 if it is itself one of those rows.
+    """
     past = low = middle = 0
     for query in range(len(queries)):
         code = int(queries[query, keys.group]) if keys.group >= 0 else 0
@@ -76,12 +80,13 @@ def set_windows(
         if keys.time >= 0:
             now = keys.time, queries[query, keys.time], queries[query, keys.time + 1]
             stop = past = end_of_past(rows, start, stop, past, now)
-        place, k = queries[query, 0], min(counts[code], stop - start)
+        place, k = queries[query, 0], min(counts[query], stop - start)
         windows[query, 0], windows[query, 1] = 1, 0
         if k:
             low = _start_of_neighbors(rows, start, stop - k, low, (place, k))
             middle = start_of_piece(rows, start, stop, middle, (place, width, 1.0, 0.0))
-            left, right = rows[max(middle - 1, start), 0], rows[min(middle, stop - 1), 0]
+            left = rows[middle - 1, 0] if middle > start else -np.inf
+            right = rows[middle + own[query], 0] if middle + own[query] < stop else np.inf
             nearest = (min(abs(place - left), abs(right - place)) / width) ** 2
             radius = (max(place - rows[low, 0], rows[low + k - 1, 0] - place) / width) ** 2
             windows[query, 0] = 1 / max(radius, 1e-300)

@@ -28,7 +28,8 @@ def serves(signature: KernelSignature) -> bool:
 
 def points_per_axis(signature: KernelSignature) -> int:
     assert signature.named
-    return signature.named.power * signature.layout.channels[-1].weights + 2 * signature.degree + 1
+    power, terms = signature.named.power, signature.terms
+    return 1 + max(power * t.channel.weights + len(t.monomial) - 2 * t.slope for t in terms)
 
 
 def count(signature: KernelSignature) -> int:

@@ -104,7 +104,7 @@ class Route:
     @property
     def needs_certifying(self) -> bool:
         """Whether its error bounds may break the promise, so that some queries are recomputed."""
-        return self.fit.layout.wild
+        return self.fit.layout.wild or self.fit.subtracts
 
     def arranged(self, queries: Queries) -> Queries:
         """Order the `live` queries so that any run of them is quick to answer together."""

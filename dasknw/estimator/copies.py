@@ -81,17 +81,3 @@ def _copy(column: Column) -> Column:
         parts = _copy(column.indices), _copy(column.dictionary)
         return pa.DictionaryArray.from_arrays(*parts, ordered=column.type.ordered, safe=False)
     return pa.concat_arrays([column])
-
-
-def packed(column: Column) -> np.ndarray | bytes:
-    """Return a column for a pickle. Arrow promises to read its streams, and not its pickles."""
-    if isinstance(column, np.ndarray):
-        return column
-    table, sink = pa.table([column], ["values"]), pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table)
-    return sink.getvalue().to_pybytes()
-
-
-def unpacked(stored: np.ndarray | bytes) -> Column:
-    return pa.ipc.open_stream(stored).read_all()[0] if isinstance(stored, bytes) else stored

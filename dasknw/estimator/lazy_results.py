@@ -9,9 +9,9 @@ from typing import Any
 from dask.task_spec import Task, TaskRef
 from dask.typing import Key
 
+from dasknw.engine.blocks import Outcome, submit_blocks
 from dasknw.engine.plan import Plan, make_plan
 from dasknw.engine.run import Run
-from dasknw.engine.scoring import Outcome, submit_blocks
 from dasknw.estimator.answers import Form, ResultFrame
 from dasknw.executors.lazy import Lazy, graph_of
 from dasknw.model.fitted import Model

@@ -16,9 +16,8 @@ import pyarrow as pa
 from joblib.numpy_pickle import NumpyUnpickler
 from joblib.numpy_pickle_utils import _validate_fileobject_and_memmap as decompressed
 
-from dasknw.estimator.copies import packed
 from dasknw.estimator.regressor import KernelRegressor
-from dasknw.model.columns import Column
+from dasknw.model.columns import Column, packed
 from dasknw.options import Regression
 from dasknw.sources.arrays import Picks, take_columns
 

@@ -1,59 +1,29 @@
-"""Kernel regression as a scikit-learn estimator, for NumPy, pandas and Dask data."""
+"""Kernel regression as a scikit-learn estimator."""
 
-import inspect
-import pickle
-import sys
-import warnings
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property, lru_cache
-from typing import Any, Self
+from typing import Any
 
-import cloudpickle
 import numpy as np
-from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
-from sklearn.exceptions import NotFittedError
-from sklearn.utils import Tags
+import pyarrow as pa
+from sklearn.base import MultiOutputMixin, RegressorMixin
 
-from dasknw.engine.run import Run
-from dasknw.engine.serving import LEAST_ROWS, Server
-from dasknw.engine.survey import settled, survey
+from dasknw.engine.classes import retyped
 from dasknw.errors import InputError
-from dasknw.estimator import OLD_PICKLE, answers
-from dasknw.estimator.copies import owned_columns, packed, unpacked
+from dasknw.estimator import answers
+from dasknw.estimator.base import KernelEstimator
 from dasknw.executors.base import Executor
-from dasknw.executors.connect import open_executor
-from dasknw.model.columns import Columns, numbers
+from dasknw.model.columns import numbers, plain, sort_of
 from dasknw.model.results import Presentation
 from dasknw.model.statistics import predictions_only
-from dasknw.model.variables import Variables
-from dasknw.options import Cluster, Regression
-from dasknw.progress.display import in_notebook, show_progress
+from dasknw.options import Regression
 from dasknw.sources import frames
 from dasknw.sources.base import Source
-from dasknw.sources.frames import Tables, is_dask
-from dasknw.sources.memory import MemorySource
-from dasknw.sources.names import Names, locate, unused_names
-from dasknw.sources.parquet.schemas import check_distinct
-
-PICKLE_FORMAT = 1  # of `__getstate__`. Every later release must read it
-SMALL_PAIRS = 4_000_000  # below this, starting threads costs more than they save
-SMALL_ROWS = 100_000  # the same, for one pass over the training rows
-_SHOWN_QUERIES = 100  # fewer are not worth a thread that shows progress
-_HERE, _PYTHON = Cluster(), sys.implementation.cache_tag
-_REBUILT = "_run", "_server", "_cluster"  # and so left out of pickles
-# Whose columns need not be features.
-_ROLES = ("regressors", "by", "past_only", "half_life", "exposure")
-_NAMING = ("features", "categorical", "ordinal", "periodic", "geo", "bandwidth", *_ROLES)
-_PLAIN = str, float, int, bool, type(None)  # parameters that cannot change, and so can be keys
-_remembered = lru_cache(64, typed=True)(Regression)  # a loop of small fits checks them only once
 
 
-class KernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
+class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):
     """Nadaraya-Watson and local polynomial regression.
 
     The parameters are the options of a job, with the same names and meanings. `X` holds the
-    features and any column that `by`, `past_only`, `half_life` or `validation` names; `features`
+    features and any column that another option names, such as `by` or `regressors`; `features`
     defaults to all its other columns. A frame's columns go by name, and an array's are x0, x1 and
     so on. `fit` copies the columns that it uses, unless they are in Dask collections.
 
@@ -77,120 +47,6 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
     __module__ = "dasknw"  # the name that pickles hold, wherever this file moves
 
-    def __init__(
-        self,
-        bandwidth: float | str | Mapping[str, Any] | Sequence[Any] = "auto",
-        *,
-        kernel: str | Callable[..., Any] = "gaussian",
-        metric: str | Callable[..., Any] = "euclidean",
-        p: float | None = None,
-        degree: int | str = 0,
-        neighbors: float | str | None = None,
-        features: Sequence[str] | None = None,
-        regressors: Sequence[str] = (),
-        by: Sequence[str] = (),
-        categorical: Sequence[str] = (),
-        ordinal: Sequence[str] | Mapping[str, Sequence[Any]] = (),
-        periodic: Mapping[str, float | str] | None = None,
-        geo: Sequence[str] = (),
-        past_only: str | None = None,
-        gap: float | str | None = None,
-        half_life: Mapping[str, float | str] | None = None,
-        family: str | None = None,
-        exposure: str | None = None,
-        interval: float | None = None,
-        gradient: bool = False,
-        prefix: str | None = None,
-        tol: float = 1e-8,
-        validation: str | None = None,
-        route: str = "auto",
-        scheduler: str | None = None,
-        workers: int | None = None,
-        memory_limit: str | None = None,
-    ) -> None:
-        self.bandwidth = bandwidth
-        self.kernel = kernel
-        self.metric = metric
-        self.p = p
-        self.degree = degree
-        self.neighbors = neighbors
-        self.features = features
-        self.regressors = regressors
-        self.by = by
-        self.categorical = categorical
-        self.ordinal = ordinal
-        self.periodic = periodic
-        self.geo = geo
-        self.past_only = past_only
-        self.gap = gap
-        self.half_life = half_life
-        self.family = family
-        self.exposure = exposure
-        self.interval = interval
-        self.gradient = gradient
-        self.prefix = prefix
-        self.tol = tol
-        self.validation = validation
-        self.route = route
-        self.scheduler = scheduler
-        self.workers = workers
-        self.memory_limit = memory_limit
-
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Survey the training rows, and choose the bandwidths that are "auto".
-
-        `y` has one column for each target. Rows are matched by position, not by index.
-        """
-        X, y, sample_weight = frames.as_samples(X, y, sample_weight)
-        columns, targets = Names.of(X, "x"), Names.of(y, "y")
-        # y and the weights join X in one table, where each needs a name of its own.
-        *target, weight = unused_names([*targets.names, "sample_weight"], columns.names)
-        options = self._options(columns, target, None if sample_weight is None else weight)
-        used = [name for name in options.train_columns if name not in (*target, weight)]
-        picks = locate(used, columns.names)
-        check_distinct(options.features, picks.get)
-        tables = [(X, picks), (y, {name: at for at, name in enumerate(target)})]
-        if sample_weight is not None:
-            tables.append((sample_weight, {weight: 0}))
-
-        lazy = [(table.copy(), picks) for table, picks in tables if is_dask(table)]
-        held = owned_columns([table for table in tables if not is_dask(table[0])])
-        run, options = self._train(lazy, held, options, targets.names)
-        if skipped := {name: count for name, count in run.model.training.skipped.items() if count}:
-            counts = ", ".join(f"{count:,} in {name!r}" for name, count in skipped.items())
-            warnings.warn(f"Skipped rows with a missing or infinite value: {counts}.", stacklevel=2)
-
-        self.options_, self.neighbors_ = options, options.neighbors
-        self.n_features_in_ = len(columns.names)
-        self.__dict__.pop("feature_names_in_", None)
-        if columns.labels == columns.names:
-            self.feature_names_in_ = np.array(columns.names, object)
-        self._run, self._server, self._lazy, self._held = run, Server(), lazy, held
-        self._columns, self._targets, self._flat = columns, targets, y.ndim == 1
-        self._digest, self._functions = _digest(run.source) if lazy else None, _frozen(options)
-        return self
-
-    @cached_property
-    def _run(self) -> Run:
-        """A pickle holds no model, so the first use after loading surveys the rows again."""
-        run, _ = self._train(self._lazy, self._held, self._fitted_options(), self._targets.names)
-        if self._digest is not None and _digest(run.source) != self._digest:
-            raise InputError("The training rows differ from those that `fit` read. Fit again.")
-        return run
-
-    @property
-    def bandwidth_(self) -> dict[str, float | str]:
-        options = self._fitted_options()
-        return self._run.model.variables.spelt(options)
-
-    @property
-    def degree_(self) -> int:
-        return int(self._fitted_options().degree)
-
-    @property
-    def half_life_(self) -> dict[str, float | str]:
-        return dict(self._fitted_options().half_life)
-
     def predict(self, X: Any) -> Any:
         """Return the predictions, NaN where there is none.
 
@@ -202,23 +58,6 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         if len({kind == "f8" for _, kind in shown.columns.values()}) > 1:
             raise InputError("One array cannot hold durations and numbers. Use `predict_frame`.")
         return self._answer(X, options, answers.Predictions(shown, self._flat))
-
-    def predict_frame(
-        self, X: Any, interval: float | None = None, gradient: bool | None = None
-    ) -> Any:
-        """Return the result columns, with the index of `X`. Dask queries give a Dask dataframe.
-
-        `interval` and `gradient` default to the estimator's own.
-        """
-        checked = Regression(
-            interval=self.interval if interval is None else interval,
-            gradient=self.gradient if gradient is None else gradient,
-            prefix=self.prefix,
-        )
-        update = {name: getattr(checked, name) for name in ("interval", "gradient", "prefix")}
-        options = self._fitted_options().model_copy(update=update)
-        shown = Presentation.of_all(options, self._run.model.variables, self._targets.names)
-        return self._answer(X, options, answers.ResultFrame(shown))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return R², averaged over the targets.
@@ -247,151 +86,14 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             scores.append(r2_score(actual[known], filled, sample_weight=weights[known]))
         return float(np.mean(scores))
 
-    def _options(self, columns: Names, target: list[str], weight: str | None) -> Regression:
-        given = self._given(_REGRESSION_DEFAULTS)
-        for name in _NAMING if columns.labels not in (None, columns.names) else ():
-            if name in given and (name != "bandwidth" or hasattr(self.bandwidth, "keys")):
-                given[name] = columns.spell(given[name])
-        plain = all(type(value) in _PLAIN for value in given.values())
-        given.update(target=tuple(target), weight=weight)
-        if "features" not in given:
-            given["features"] = tuple(_default_features(columns.names, given))
-        return (_remembered if plain else Regression)(**given)
-
-    def _train(
-        self, lazy: Tables, held: Columns, options: Regression, targets: list[str]
-    ) -> tuple[Run, Regression]:
-        widths = options.bandwidth
-        given = (
-            len(widths) >= len(options.features) if isinstance(widths, dict) else widths != "auto"
-        )
-        source: Source = MemorySource(held)
-        small = not lazy and given and source.rows < SMALL_ROWS
-        with _progress(small or lazy), self._executor(small) as executor:
-            if lazy:
-                from dasknw.executors.lazy import Lazy
-                from dasknw.sources.collections import CollectionSource
-
-                executor = Lazy(executor)
-                source = CollectionSource.of_training(lazy, held, executor)
-            if options.gradient:  # names that clash are refused before any work
-                Presentation.of_all(options, Variables(options, source.schema), targets)
-            run = survey(source, options, executor)
-            if run.model.needs_tuning(options):
-                from dasknw.tuning.search import tune_options
-
-                options = tune_options(run, options).options
-                run = settled(run, options)
-        return Run(run.model, run.source, Executor()), options
-
-    def _answer(self, X: Any, options: Regression, form: answers.Form) -> Any:
-        X = frames.as_table(X, "X")
-        picks = self._columns.locate(options.query_columns, X, "X")
-        check_distinct(options.features, picks.get)
-        if is_dask(X):
-            from dasknw.estimator.lazy_results import predict_lazily
-
-            return predict_lazily(self._run.model, self._run.source, options, X, picks, form)
-        queries = MemorySource(frames.picked([(X, picks)]))
-        rows = self._run.model.rows
-        small = rows < LEAST_ROWS and rows * queries.rows < SMALL_PAIRS
-        quiet = small or self._lazy or queries.rows < _SHOWN_QUERIES
-        with _progress(quiet), self._executor(small) as executor:
-            if self._lazy:
-                from dasknw.executors.lazy import Lazy
-
-                executor = Lazy(executor)
-            run = Run(self._run.model, self._run.source, executor)
-            result = self._server.predict(run, options, queries, form.shown.columns)
-        return form.build(result, getattr(X, "index", None))
-
-    def _fitted_options(self) -> Regression:
-        if not hasattr(self, "options_"):
-            raise NotFittedError("This KernelRegressor is not fitted yet. Call `fit` first.")
-        functions = {
-            name: pickle.loads(frozen) for name, frozen in self._functions[_PYTHON].items()
-        }
-        return self.options_.model_copy(update=functions) if functions else self.options_
-
-    def _executor(self, small: bool) -> Executor:
-        given = self._given(_CLUSTER_DEFAULTS)
-        settings = Cluster(**given) if given else _HERE
-        if not (settings.workers or settings.memory_limit):
-            self.__dict__.pop("_cluster", None)
-            return open_executor(settings, small=small)
-        from dasknw.estimator.clusters import kept_cluster
-
-        self._cluster = kept_cluster(settings)
-        return self._cluster.executor()
-
-    def _given(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
-        """Return these parameters, less those left alone, which need no time spent on checks."""
-        own = vars(self)
-        return {name: own[name] for name, default in defaults.items() if own[name] is not default}
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Return plain data, which names none of our classes."""
-        state = {name: value for name, value in vars(self).items() if name not in _REBUILT}
-        if "options_" in state:
-            state["options_"] = dict(self.options_)
-            state["_held"] = {name: packed(column) for name, column in self._held.items()}
-            state |= {
-                key: (state[key].names, state[key].labels) for key in ("_columns", "_targets")
-            }
-        return state | {"_format": PICKLE_FORMAT}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if (found := state.get("_format", 0)) != PICKLE_FORMAT:
-            newer = (
-                f"This pickle has format {found}, from a newer dasknw. Upgrade dasknw to open it."
-            )
-            raise InputError(newer if found else OLD_PICKLE)
-        self.__dict__.update(_REGRESSION_DEFAULTS | _CLUSTER_DEFAULTS | state)
-        if "options_" in state:
-            self.options_, self._server = Regression(**state["options_"]), Server()
-            self._held = {name: unpacked(column) for name, column in state["_held"].items()}
-            self._columns, self._targets = Names(*state["_columns"]), Names(*state["_targets"])
-            self._functions = _frozen(self.options_) | state["_functions"]
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
-        return tags
-
-
-def _progress(quiet: object) -> AbstractContextManager[None]:
-    """An estimator is silent, except in a notebook."""
-    return nullcontext() if quiet or not in_notebook() else show_progress()
-
-
-def _frozen(options: Regression) -> dict[str, dict[str, bytes]]:
-    """Pickle the user's functions with the values that they read now. Bytecode suits one Python."""
-    functions = {"kernel": options.kernel, "metric": options.metric}
-    return {_PYTHON: {name: cloudpickle.dumps(f) for name, f in functions.items() if callable(f)}}
-
-
-def _digest(collections: Any) -> int:
-    return sum(partition.digest for partition in collections.partitions) % 2**64
-
-
-def _defaults(names: Any) -> dict[str, Any]:
-    parameters = inspect.signature(KernelRegressor).parameters
-    return {name: parameters[name].default for name in names if name in parameters}
-
-
-_REGRESSION_DEFAULTS = _defaults(Regression.model_fields)
-_CLUSTER_DEFAULTS = _defaults(Cluster.model_fields)
-
-
-def _default_features(columns: list[str], given: dict[str, Any]) -> list[str]:
-    """Return the columns that have no other role, or that have a bandwidth all the same."""
-    roles = {name: given[name] for name in (*_ROLES, "validation", "family") if name in given}
-    if not roles:
-        return columns
-    options, bandwidth = Regression(**roles), given.get("bandwidth")
-    others = locate(options.train_columns, columns).values()
-    widths = {str(name).casefold() for name in bandwidth} if isinstance(bandwidth, Mapping) else ()
-    rest = [
-        name for at, name in enumerate(columns) if at not in others or name.casefold() in widths
-    ]
-    return rest or ([options.past_only] if options.past_only and not options.half_life else [])
+    def _with_target(self, source: Source, options: Regression, executor: Executor) -> Source:
+        """A job would classify text and categories. Here a target is always a number."""
+        for field in map(source.schema.field, options.target):
+            if sort_of(field.type) == "text":
+                raise InputError(
+                    f"A target needs numbers, but {field.name!r} holds text. "
+                    "For labels, use KernelClassifier."
+                )
+            if pa.types.is_dictionary(field.type):
+                source = retyped(source, field.with_type(plain(field.type)))
+        return source

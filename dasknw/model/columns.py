@@ -86,7 +86,7 @@ def _cast(array: pa.Array, type_: pa.DataType) -> pa.Array:
     return array if array.type == type_ else array.cast(type_, safe=False)
 
 
-def _integers(values: np.ndarray) -> pa.Array:
+def arrow_integers(values: np.ndarray) -> pa.Array:
     """From a buffer, because `pa.array` would import pandas."""
     buffer = pa.py_buffer(values.astype(np.int64))
     return pa.Array.from_buffers(pa.int64(), len(values), [None, buffer])
@@ -94,7 +94,7 @@ def _integers(values: np.ndarray) -> pa.Array:
 
 def take(columns: Columns, at: np.ndarray) -> Columns:
     """Return the rows at these positions."""
-    indices = _integers(at)
+    indices = arrow_integers(at)
     return {
         name: column[at] if isinstance(column, np.ndarray) else arrow(column.take(indices))
         for name, column in columns.items()
@@ -109,6 +109,20 @@ def _concatenated(pieces: list[Column]) -> Column:
     if all(isinstance(piece, np.ndarray) for piece in pieces):
         return np.concatenate(pieces)
     return pa.concat_arrays([arrow(piece) for piece in pieces])
+
+
+def packed(column: Column) -> np.ndarray | bytes:
+    """Return a column as plain data. Arrow promises to read its streams, and not its pickles."""
+    if isinstance(column, np.ndarray):
+        return column
+    table, sink = pa.table([column], ["values"]), pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return sink.getvalue().to_pybytes()
+
+
+def unpacked(stored: np.ndarray | bytes) -> Column:
+    return pa.ipc.open_stream(stored).read_all()[0] if isinstance(stored, bytes) else stored
 
 
 def usable(needed: Sequence[np.ndarray], any_of: Sequence[np.ndarray] = ()) -> np.ndarray | None:
@@ -331,7 +345,7 @@ def factorised(array: pa.Array) -> tuple[pa.Array, np.ndarray]:
         offsets = _filled(array)[0] - narrow[0]
         seen = np.bincount(offsets) > 0
         positions = offsets if seen.all() else (seen.cumsum() - 1).take(offsets)
-        return _integers(seen.nonzero()[0] + narrow[0]), positions
+        return arrow_integers(seen.nonzero()[0] + narrow[0]), positions
     encoded = array.dictionary_encode()
     return encoded.dictionary, _filled(encoded.indices)[0].astype(np.intp)
 

@@ -1,12 +1,15 @@
 """The result columns: their names, their statuses and their Arrow form."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
 from dasknw.errors import InputError
+from dasknw.model.classes import Classes, check_options
+from dasknw.model.columns import arrow_integers
 from dasknw.model.statistics import wanted_by
 from dasknw.model.statistics.base import Holds, Statistic
 from dasknw.model.variables import Variables
@@ -23,6 +26,9 @@ STATUSES = (
 )
 OK, EXTRAPOLATED, REDUCED_DEGREE, NO_SUPPORT, UNSEEN_CATEGORY, MISSING_FEATURE, FEW_ROWS = range(7)
 
+_COMMON = "kernel_mass", "n_effective"  # to all classes
+_FOR_AMOUNTS = "std_dev", "outcome_lower", "outcome_upper"  # which say nothing new of a class
+
 Result = dict[str, np.ndarray]  # by the engine's own names. Numbers are float64, with NaN for null
 
 
@@ -35,7 +41,7 @@ def quantities(
 
 
 def column_name(quantity: str, target: str, options: Regression) -> str:
-    return f"{quantity}_{target}" if len(options.target) > 1 else quantity
+    return quantity if options.target == (target,) else f"{quantity}_{target}"
 
 
 def result_names(options: Regression, variables: Variables) -> list[str]:
@@ -66,7 +72,9 @@ class Presentation:
         cls, options: Regression, variables: Variables, targets: Sequence[str] = ()
     ) -> "Presentation":
         """`targets` are the names that users know, if the options have others."""
-        shown = options.model_copy(update={"target": targets or options.target})
+        if variables.classes:
+            return Classification.of_quantities(options, variables)
+        shown = options.model_copy(update={"target": tuple(targets) or options.target})
         names = [(options.prefix or "") + name for name in result_names(shown, variables)]
         kinds = [
             _dtype(holds, target, variables)
@@ -80,6 +88,11 @@ class Presentation:
     def of_predictions(cls, options: Regression, variables: Variables) -> "Presentation":
         typed = [(name, _dtype(Holds.TARGET, name, variables)) for name in options.target]
         return cls({column_name("prediction", each[0], options): each for each in typed})
+
+    @property
+    def needed(self) -> Collection[str]:
+        """The engine's columns that it is made from."""
+        return self.columns
 
     def of(self, result: Result) -> Result:
         return {name: _typed(result[own], kind) for own, (name, kind) in self.columns.items()}
@@ -99,6 +112,91 @@ class Presentation:
             own: np.empty(0, np.uint8 if kind == "status" else float)
             for own, (_, kind) in self.columns.items()
         }
+
+
+@dataclass(frozen=True)
+class Classification(Presentation):
+    """The results of each class's indicator, joined: one label and one status for each query."""
+
+    classes: Classes
+    gaps: bool = False  # whether an array of labels can hold a null even if it has none
+
+    @classmethod
+    def of_quantities(cls, options: Regression, variables: Variables) -> "Classification":
+        classes, names = variables.classes, quantities(options, variables)
+        assert classes
+        check_options(options)  # `predict_frame` may have added one
+        columns = {"prediction": ("prediction", "label"), "status": ("status", "status")}
+        columns |= {name: (name, "f8") for name in _COMMON if name in names}
+        each = [n for n in names if n == "prediction" or n not in (*columns, *_FOR_AMOUNTS)]
+        for quantity in each:
+            stem = "probability" if quantity == "prediction" else quantity
+            for target, text in zip(classes.targets, classes.texts, strict=True):
+                columns[f"{quantity}_{target}"] = f"{stem}_{text}", "f8"
+        for name, count in Counter(name for name, _ in columns.values()).items():
+            if count > 1:
+                raise InputError(
+                    f"Two result columns would be named {name!r}. Rename a label or a feature."
+                )
+        prefix = options.prefix or ""
+        return cls({own: (prefix + name, kind) for own, (name, kind) in columns.items()}, classes)
+
+    @classmethod
+    def of_labels(cls, classes: Classes) -> "Classification":
+        return cls({"prediction": (classes.column, "label")}, classes)
+
+    @classmethod
+    def of_probabilities(cls, classes: Classes) -> "Classification":
+        pairs = zip(classes.targets, classes.texts, strict=True)
+        return cls({f"prediction_{t}": (f"probability_{text}", "f8") for t, text in pairs}, classes)
+
+    def _each(self, quantity: str) -> list[str]:
+        return [f"{quantity}_{target}" for target in self.classes.targets]
+
+    @property
+    def needed(self) -> Collection[str]:
+        found = {*self._each("prediction")}
+        for own in self.columns:
+            found.update(self._each(own) if own in ("prediction", "status", *_COMMON) else [own])
+        return found
+
+    def _joined(self, result: Result) -> Result:
+        """Slopes may take a probability out of range. It is clipped, and all are scaled to 1."""
+        shares = np.array([result[name] for name in self._each("prediction")]).clip(0, 1)
+        shares /= shares.sum(axis=0)
+        found = result | dict(zip(self._each("prediction"), shares, strict=True))
+        found["prediction"] = np.where(np.isnan(shares[0]), -1, shares.argmax(axis=0))
+        for own in self.columns.keys() & {"status", *_COMMON}:
+            found[own] = np.max([result[name] for name in self._each(own)], axis=0)
+        for bound, widen in (("lower", np.minimum), ("upper", np.maximum)):
+            for own, share in zip(self._each(bound), shares, strict=True):
+                if own in self.columns:
+                    found[own] = widen(found[own], share)
+        return found
+
+    def of(self, result: Result) -> Result:
+        found = super().of(self._joined(result))
+        if "prediction" in self.columns:
+            codes = found[name := self.columns["prediction"][0]]
+            found[name] = self.classes.values(self.gaps or bool((codes < 0).any()))[codes]
+        return found
+
+    def to_arrow(self, result: Result) -> dict[str, pa.Array]:
+        found, labels = self._joined(result), self.classes.labels
+        ended = pa.concat_arrays([labels, pa.nulls(1, labels.type)])
+        return {
+            name: ended.take(arrow_integers(found[own] % len(ended)))
+            if kind == "label"
+            else _array(found[own], kind)
+            for own, (name, kind) in self.columns.items()
+        }
+
+    def count_statuses(self, result: Result) -> dict[str, int]:
+        return super().count_statuses(self._joined(result))
+
+    def empty(self) -> Result:
+        statuses = self._each("status")
+        return {own: np.empty(0, np.uint8 if own in statuses else float) for own in self.needed}
 
 
 def _dtype(holds: Holds, target: str, variables: Variables) -> str:

@@ -13,6 +13,7 @@ import pyarrow as pa
 from dasknw.errors import InputError, suggestion
 from dasknw.model import columns as convert
 from dasknw.model import units
+from dasknw.model.classes import Classes, check_options, is_classified
 from dasknw.model.columns import Column, Columns, Sort, note, require, sort_of
 from dasknw.model.disguises import refuse_disguised
 from dasknw.model.families import family_of
@@ -36,7 +37,7 @@ def roles(options: Regression) -> tuple:
     """Return the options that `Variables` depends on, apart from targets, weights and groups."""
     kinds = options.categorical, options.ordinal, options.periodic, options.geo
     times = options.past_only, options.gap, *options.half_life
-    terms = options.degree, getattr(options, "regressors", ())
+    terms = options.degree, options.regressors
     return options.features, *kinds, times, options.metric, options.p, *terms
 
 
@@ -46,6 +47,8 @@ class Variables:
     `features` are those that bear on the result. The rest of `declared` are `ignored`, and may
     have gaps. The bandwidths say which those are, unless `ignoring` names them. `clock` and
     `recency` read the columns of `past_only` and `half_life`. `regressors` may be features too.
+
+    `targets` name what is fitted: the `target_columns`, or one indicator for each of `classes`.
     """
 
     def __init__(
@@ -53,12 +56,18 @@ class Variables:
     ) -> None:
         if not options.target or not (options.features or options.half_life):
             raise InputError(f"Give `{'features' if options.target else 'target'}`.")
-        self.targets, self.weight = options.target, options.weight
+        self.targets = self.target_columns = options.target
+        self.weight = options.weight
         self.family, self.exposure = family_of(options), options.exposure
         self.by, self.past_only = options.by, options.past_only
         self.roles, self.query_columns = roles(options), options.query_columns
         self.types = {name: _type(schema, name, "training data") for name in options.train_columns}
         fields = {name: schema.field(name) for name in options.train_columns}
+        self.classes: Classes | None = None
+        if is_classified(options, schema):
+            check_options(options)
+            self.classes = Classes.of(schema, *options.target)
+            self.targets = self.classes.targets
         self._query_schema = pa.schema([fields[name] for name in self.query_columns])
         # A row with a date or a pandas Period belongs to that whole day or period.
         self._periods = {
@@ -71,7 +80,7 @@ class Variables:
         # Text that nobody has declared to be labels.
         self._presumed = {
             name
-            for name in options.features
+            for name in (*options.features, *options.target)
             if sort_of(self.types[name]) == "text"
             and not (pa.types.is_dictionary(fields[name].type) or self.types[name] == pa.uuid())
         } - {*options.categorical, *options.ordinal, *self.by}
@@ -85,7 +94,7 @@ class Variables:
         used = [name for feature in self.features for name in feature.columns]
         for name in used:
             require(fields[name], get_args(Sort), "A feature")
-        linear = getattr(options, "regressors", ())
+        linear = options.regressors
         self.regressors = [as_regressor(fields[name], options) for name in linear]
         # A gap in one of these costs a training row or a query.
         required = *used, *linear, *self.by, self.past_only, *options.half_life
@@ -93,12 +102,11 @@ class Variables:
         self.gradient_columns = [name for f in self.declared if f.continuous for name in f.columns]
         self.continuous = [feature for feature in self.features if feature.continuous]
         self.discrete = [feature for feature in self.features if not feature.continuous]
+        amounts = () if self.classes else self.targets
         self.durations = {
-            name: self.types[name]
-            for name in self.targets
-            if pa.types.is_duration(self.types[name])
+            name: self.types[name] for name in amounts if pa.types.is_duration(self.types[name])
         }
-        for name in (*self.targets, *filter(None, [self.weight])):
+        for name in (*amounts, *filter(None, [self.weight])):
             if name not in self.durations or self.family:
                 require(fields[name], ("numbers", "booleans"), "A target or weight")
         if self.exposure:
@@ -137,13 +145,14 @@ class Variables:
                     f"feature. Use {', '.join(some)} or {last}."
                 )
         for name in (each.name for each in self.regressors):
-            if name in (*self.targets, *self.by):
+            if name in (*self.target_columns, *self.by):
                 role = "`by`, so it is constant in every fit" if name in self.by else "`target`"
                 raise InputError(f"The regressor {name!r} is also in {role}. Choose one.")
-            if name == "intercept":
+            others = "intercept", *options.regressors
+            if name == "intercept" or name in (f"error_{other}" for other in others):
                 raise InputError(
-                    "The regressor 'intercept' clashes with `coefficient_intercept`, which every "
-                    "fit has. Leave the column out, or rename it."
+                    f"The regressor {name!r} clashes with the result's own `coefficient_{name}`. "
+                    "Rename it or, if it is constant, leave it out: every fit has an intercept."
                 )
         coordinates = sum(feature.coordinates for feature in self.continuous)
         least = 0 if options.degree == "auto" else options.degree
@@ -173,6 +182,8 @@ class Variables:
         """Refuse text whose distinct values, in so many training rows, are not really labels."""
         for name in sorted(self._presumed & labels.keys()):
             refuse_disguised(name, self.types[name], labels[name], rows)
+        if self.classes and (name := self.classes.column) in self._presumed:
+            refuse_disguised(name, self.types[name], self.classes.keys, rows, "target")
 
     def read(self, columns: Columns) -> tuple[Values, dict[str, pa.Array]]:
         """Return training columns as floats and as labels. The floats show every gap."""
@@ -181,16 +192,27 @@ class Variables:
         values = {
             name: convert.positive(convert.present(a)) for name, a in labels.items() if a.null_count
         }
-        for name in filter(None, (*self.targets, self.weight, self.exposure)):
+        if classes := self.classes:  # a gap is counted once, under the column's name
+            values[classes.column] = codes = classes.codes(columns[classes.column])
+            values |= classes.indicators(np.nan_to_num(codes, nan=-1))
+        else:
+            values |= self.outcomes(columns)
+        for name in filter(None, (self.weight, self.exposure)):
             values[name] = convert.numbers(columns[name])
         values |= values_of(self.lines, columns, {})
         return values | self.metric.measurable(values_of(self.continuous, columns, {})), labels
+
+    def outcomes(self, columns: Columns) -> Values:
+        """Return the values of those `targets` whose columns are here."""
+        if self.classes:
+            return self.classes.indicators(self.classes.codes(columns[self.classes.column]))
+        return {name: convert.numbers(columns[name]) for name in self.targets if name in columns}
 
     def usable(self, values: Values) -> np.ndarray | None:
         """Flag the rows that have every feature, a weight and some target. None if all have."""
         names = *self.required, self.weight, self.exposure
         needed = [values[name] for name in names if name in values]
-        return convert.usable(needed, [values[name] for name in self.targets])
+        return convert.usable(needed, [values[name] for name in self.target_columns])
 
     def instants(self, columns: Columns, gap: float = 0.0) -> tuple[np.ndarray, np.ndarray]:
         """Return the `past_only` column less `gap`, as two floats whose sum orders the rows."""

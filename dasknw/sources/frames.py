@@ -34,7 +34,7 @@ def _is_a(data: Any, library: str, kind: str) -> bool:
 def as_samples(X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, Any]:
     """Return the checked tables of a fit or a score."""
     if y is None:
-        raise InputError("KernelRegressor requires y to be passed, but the target y is None.")
+        raise InputError("dasknw requires y to be passed, but the target y is None.")
     if _is_a(X, "polars", "LazyFrame") and _is_a(y, "polars", "LazyFrame"):
         # Polars may order the rows of a join or a group_by differently each time it runs.
         X, y = sys.modules["polars"].collect_all([X, y])

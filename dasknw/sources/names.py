@@ -57,7 +57,7 @@ class Names:
         if width(table) != len(self.names):
             kind = "features" if what == "X" else "targets"
             raise InputError(
-                f"{what} has {width(table)} {kind}, but KernelRegressor is expecting "
+                f"{what} has {width(table)} {kind}, but dasknw is expecting "
                 f"{len(self.names)} {kind} as input."
             )
         return locate(wanted, self.names, what)

@@ -19,21 +19,28 @@ class Coefficients(Statistic):
     """It has no `option`, since to switch `regressors` off would change the predictions."""
 
     def columns(self, options: Regression, variables: Variables) -> dict[str, Holds]:
-        slopes = {f"coefficient_{each.name}": Holds.NUMBER for each in variables.regressors}
-        return {"coefficient_intercept": Holds.TARGET} | slopes if slopes else {}
+        errors = _names("coefficient_error", variables) if options.interval else []
+        return {
+            name: Holds.NUMBER if at else Holds.TARGET
+            for names in (_names("coefficient", variables), errors)
+            for at, name in enumerate(names)
+        }
 
     def finish(self, local: LocalFit) -> Quantities:
         fit, sums, solution = local.fit, local.sums, local.solution
         if not fit.variables.regressors:
             return {}
         slopes = slice(1, 1 + len(fit.variables.regressors))
-        found = np.einsum("cim,itm->ctm", contrasts(local), solution.coefficients)
+        found = np.einsum("cim,itm->ctm", _combinations(local), solution.coefficients)
         found[0] += sums.centre
-        found[1:] = np.where(solution.pivots[slopes, None] == np.inf, np.nan, found[1:])
         # A coefficient may rest on a few faint rows that the prediction does not need.
         inverse = np.einsum("kim,km->im", solution.whitened[:, slopes] ** 2, 1 / solution.pivots)
         local.imprecise.append(sums.bounds([WEIGHT]) * inverse > 100 * fit.options.tol)
-        return dict(zip(self.columns(fit.options, fit.variables), found * sums.unit, strict=True))
+        return dict(zip(_names("coefficient", fit.variables), found * sums.unit, strict=True))
+
+    def contrasts(self, local: LocalFit) -> dict[str, np.ndarray]:
+        names = _names("coefficient_error", local.fit.variables)
+        return dict(zip(names, _combinations(local), strict=True)) if names else {}
 
     def assemble(self, fit: Fit, queries: Queries, found: Quantities) -> Quantities:
         """Along a feature that is also a regressor, the curve rises by the coefficient too."""
@@ -43,8 +50,16 @@ class Coefficients(Statistic):
         return found
 
 
-def contrasts(local: LocalFit) -> np.ndarray:
-    """Return each reported coefficient as a combination of the fit's: (columns, size, queries)."""
+def _names(stem: str, variables: Variables) -> list[str]:
+    names = [f"{stem}_{each.name}" for each in variables.regressors]
+    return [f"{stem}_intercept", *names] if names else []
+
+
+def _combinations(local: LocalFit) -> np.ndarray:
+    """Return each reported coefficient as a combination of the fit's: (columns, size, queries).
+
+    That of a regressor which the fit has dropped is NaN.
+    """
     fit, rows = local.fit, local.sums.rows
     signature, origins = fit.signature, fit.encoder.encoding.origins
     found = np.zeros((1 + len(signature.regressors), *local.solution.pivots.shape))
@@ -52,5 +67,6 @@ def contrasts(local: LocalFit) -> np.ndarray:
     for at, each in enumerate(fit.variables.regressors, 1):
         column = signature.directions[signature.regressors[at - 1]].start
         found[0, at] = -(rows[:, column] + origins.get(each.name, 0)) / fit.widths[column]
-        found[at, at] = each.slope_unit / fit.widths[column]
+        dropped = local.solution.pivots[at] == np.inf
+        found[at, at] = np.where(dropped, np.nan, each.slope_unit / fit.widths[column])
     return found

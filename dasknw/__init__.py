@@ -13,11 +13,13 @@ if TYPE_CHECKING:
     from dasknw.batch.score import plan as plan
     from dasknw.batch.score import score as score
     from dasknw.batch.tune import tune as tune
+    from dasknw.estimator.classifier import KernelClassifier as KernelClassifier
     from dasknw.estimator.old_pickles import load_pickle as load_pickle
     from dasknw.estimator.regressor import KernelRegressor as KernelRegressor
 
 # Each is imported on first use: the command and the workers need few of them.
 _HOMES = {
+    "KernelClassifier": "dasknw.estimator.classifier",
     "KernelRegressor": "dasknw.estimator.regressor",
     "backfill": "dasknw.batch.backfill",
     "diagnose": "dasknw.batch.diagnose",

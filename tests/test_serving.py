@@ -43,7 +43,7 @@ JOBS = {
 
 @pytest.fixture(autouse=True)
 def small_tables_are_served(monkeypatch):
-    monkeypatch.setattr("dasknw.estimator.regressor.LEAST_ROWS", 0)
+    monkeypatch.setattr("dasknw.estimator.base.LEAST_ROWS", 0)
     monkeypatch.setattr(serving, "LEAST_ROWS", 0)
     monkeypatch.setattr(choice, "_OBVIOUS_PAIRS", 0)
 

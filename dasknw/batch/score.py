@@ -21,6 +21,7 @@ from dasknw.engine.survey import settled
 from dasknw.errors import InputError
 from dasknw.executors.memory import peak_bytes
 from dasknw.model.results import STATUSES, Presentation
+from dasknw.model.variables import Variables
 from dasknw.options import Job
 from dasknw.sources.parquet.source import ParquetSource
 
@@ -44,11 +45,12 @@ def plan(job: JobFile = None, **options: Any) -> dict[str, Any]:
     It takes what `score` takes, and neither tunes nor predicts.
     """
     dated = on_date(load_job(job, **options))
-    inputs, queries, _ = _open(dated)
+    inputs, queries = _open(dated)
     if dated.output:
         open_publication(dated.output, dated.storage_options).check()
     with inputs.surveyed() as run:
         regression = dated.regression
+        _presentation(dated, run.model.variables, queries)
         if kept := kept_choice(run, inputs):
             regression = kept[0]
         if tunes := run.model.needs_tuning(regression):
@@ -65,10 +67,11 @@ def run_job(job: Job) -> Record:
     started, clock = dt.datetime.now(dt.UTC), _Stopwatch()
     job.require("train", "query", "output", "target", "features")
     job = on_date(job)
-    inputs, queries, shown = _open(job)
+    inputs, queries = _open(job)
     with open_publication(str(job.output), job.storage_options) as publication:
         with inputs.surveyed([publication.staging]) as run:
             clock.lap("survey")
+            shown = _presentation(job, run.model.variables, queries)  # any classes are known now
             regression, tuning, advice = tuned(run, inputs)
             for notice in advice:
                 log.warning(notice)
@@ -108,20 +111,26 @@ def run_job(job: Job) -> Record:
     return record
 
 
-def _open(job: Job) -> tuple[Inputs, ParquetSource, Presentation]:
-    """Open the inputs, and refuse result columns whose names would clash."""
+def _open(job: Job) -> tuple[Inputs, ParquetSource]:
+    """Open the inputs, and check the result's names as far as footers allow."""
     job.require("train", "query", "target", "features")
     inputs = Inputs(job)
     assert inputs.queries is not None
+    _presentation(job, inputs.variables, inputs.queries)
+    return inputs, inputs.queries
+
+
+def _presentation(job: Job, variables: Variables, queries: ParquetSource) -> Presentation:
+    """Return the result columns, and refuse those whose names would clash."""
     # DuckDB and Spark ignore case, and would take two such columns for one.
-    taken = {name.casefold(): name for name in inputs.queries.passthrough_schema.names}
+    taken = {name.casefold(): name for name in queries.passthrough_schema.names}
     added: dict[str, str] = {}
-    shown = Presentation.of_all(job, inputs.variables)
+    shown = Presentation.of_all(job, variables)
     for name, _ in shown.columns.values():
         if (other := added.setdefault(name.casefold(), name)) != name:
             raise InputError(
                 f"The result columns {other!r} and {name!r} would differ only by case. "
-                "Rename one of those features or targets."
+                "Rename one of those features, targets or labels."
             )
         if clash := taken.get(name.casefold()):
             raise InputError(
@@ -129,7 +138,7 @@ def _open(job: Job) -> tuple[Inputs, ParquetSource, Presentation]:
                 f"Set {'another' if job.prefix else 'a'} `prefix` for the result's columns, "
                 'such as prefix = "nw_", or rename that column.'
             )
-    return inputs, inputs.queries, shown
+    return shown
 
 
 class _Stopwatch:

@@ -37,12 +37,14 @@ _IF_MANY = {
 }
 
 
-def refuse_disguised(name: str, kind: pa.DataType, labels: pa.Array, rows: int) -> None:
-    """Refuse a feature whose distinct `labels`, which are bytes, are plainly not labels."""
+def refuse_disguised(
+    name: str, kind: pa.DataType, labels: pa.Array, rows: int, role: str = "feature"
+) -> None:
+    """Refuse a column whose distinct `labels`, which are bytes, are plainly not labels."""
     examined = [labels[at].as_py() for at in range(0, len(labels), len(labels) // _EXAMINED + 1)]
     if holds := "JSON" if isinstance(kind, pa.JsonType) else _contents(examined, len(labels), rows):
         raise InputError(
-            f"The feature {name!r} holds {holds}. Store it as numbers or times. "
+            f"The {role} {name!r} holds {holds}. Store it as numbers or times. "
             "If its values are labels, list it in `categorical`."
         )
 

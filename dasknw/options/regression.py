@@ -117,7 +117,8 @@ class Regression(Options):
     """What to estimate."""
 
     target: Annotated[tuple[str, ...], Read(lambda v: values.names(v, MAX_TARGETS))] = ()
-    """The column to predict, or several, which share one pass."""
+    """The column to predict, or several, which share one pass. Text or a categorical column is
+    classified."""
 
     features: Annotated[tuple[str, ...], Read(lambda v: values.names(v, MAX_FEATURES))] = ()
     """The columns to predict from. Numbers and times are continuous; text and booleans are
@@ -161,7 +162,8 @@ class Regression(Options):
     (or of the group's), or "auto"."""
 
     categorical: Names = ()
-    """Features that are labels. Their bandwidth is the weight of a mismatch, from 0 to 1."""
+    """Features that are labels. Their bandwidth is the weight of a mismatch, from 0 to 1. A target
+    that is listed here is classified."""
 
     ordinal: Annotated[dict[str, tuple[str, ...]], Read(values.levels)] = {}
     """Features that are ordered levels: a list of integer columns, or a table that gives each
@@ -266,7 +268,8 @@ class Regression(Options):
     @field_validator("categorical", "ordinal", "periodic", "geo")
     @classmethod
     def _name_features(cls, value: Any, info: ValidationInfo) -> Any:
-        names = _as_features(value, info)
+        also = info.data.get("target", ()) if info.field_name == "categorical" else ()
+        names = _as_features(value, info, *also)
         if info.field_name == "geo" and len(names) not in (0, 2):
             raise ValueError("Name two features: the latitude, then the longitude.")
         return dict(zip(names, value.values(), strict=True)) if isinstance(value, dict) else names

@@ -37,7 +37,7 @@ def examine(
     support = sparsity.support(run, trial, ladder[1], queries)
 
     targets, verdicts, warnings = {}, [], [*holdout.notices]
-    for index, name in enumerate(options.target):
+    for index, name in enumerate(names := run.model.variables.targets):
         scorer = trial.scorer(index, mean[index])
         squares = {method: scorer.squares(values[index]) for method, values in methods.items()}
         squares["kernel"] *= optimism
@@ -51,13 +51,13 @@ def examine(
         if 1 in degrees:
             tuned = {d: charge * scorer.squares(values[index]) for d, values in degrees.items()}
             warned += verdict.on_degree(scorer, squares, tuned, given)
-        prefix = f"{name}: " if len(options.target) > 1 else ""
+        prefix = f"{name}: " if len(names) > 1 else ""
         verdicts.append(prefix + said)
         warnings += [prefix + warning for warning in warned]
     return {
         "verdict": " ".join(verdicts),
         "warnings": warnings + verdict.on_sparsity(window, support),
-        **targets[options.target[0]],
+        **targets[names[0]],
         **({"targets": targets} if len(targets) > 1 else {}),
         "validation": holdout.validation.name,
         "held_out": int(trial.counts.sum()),

@@ -63,7 +63,7 @@ class Trial:
 
     def first(self, result: Result, quantity: str) -> np.ndarray:
         """Return a quantity that hardly depends on the target."""
-        return result[column_name(quantity, self.options.target[0], self.options)]
+        return result[column_name(quantity, self.variables.targets[0], self.options)]
 
     def median(self, values: np.ndarray) -> float | None:
         known = np.isfinite(values)
@@ -77,7 +77,7 @@ class Trial:
         judged = np.isfinite(self.targets[index] + means)
         if self.counts[judged].sum() < 3:
             raise InputError(
-                f"Too few rows of {self.options.target[index]!r} can be held out and predicted "
+                f"Too few rows of {self.variables.targets[index]!r} can be held out and predicted "
                 "from others. A diagnosis needs at least three, and more than one in a group."
             )
         return Scorer(self.targets[index], means, self._weights * judged, self.counts)

@@ -95,7 +95,8 @@ class Encoder:
     @property
     def train_columns(self) -> list[str]:
         weights = filter(None, [self.variables.weight, self.variables.exposure, self.factor])
-        return [*self.query_columns, *self.targets, *weights]
+        targets = self.variables.target_columns if self.variables.classes else self.targets
+        return [*self.query_columns, *targets, *weights]
 
     @property
     def query_columns(self) -> list[str]:
@@ -103,14 +104,14 @@ class Encoder:
 
     def rows(self, batches: Sequence[Columns], by_column: bool = False) -> np.ndarray:
         """Encode training rows, leaving out those that are incomplete or weigh nothing."""
-        shape = sum(len(batch[self.targets[0]]) for batch in batches), self.layout.width
+        shape = sum(len(batch[self.query_columns[0]]) for batch in batches), self.layout.width
         rows = np.empty(shape, order="F" if by_column or self.by_column else "C")
         count = 0
         with np.errstate(invalid="ignore", over="ignore", divide="ignore"):
             for batch in batches:
                 keys, checked = self._keys(batch, self._values(batch))
                 aged = np.exp2(-self._log_ageing(checked[-1])) if self.ageing else None
-                targets = [numbers(batch[name]) for name in self.targets]
+                targets = [*map(self.variables.outcomes(batch).__getitem__, self.targets)]
                 weight = None
                 if name := self.variables.weight:
                     weight = positive(numbers(batch[name]) / self.encoding.weight_unit)

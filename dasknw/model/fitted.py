@@ -75,9 +75,9 @@ class Model:
         spread, statistics = self.encoding.aligned(self.training), (*wanted_by(options), *extra)
 
         fits = []
-        apart = [[at] for at in range(len(options.target))]
+        apart = [[at] for at in range(len(variables.targets))]
         for chosen in apart if self.robust else _target_sets(spread, self.training):
-            whole = len(chosen) == len(options.target)
+            whole = len(chosen) == len(variables.targets)
             scale = self.encoding.scale if whole else self.encoding.scale.of(chosen)
             layout = _layout(geometry, discrete, time, bool(options.by), bool(fold), scale)
             signature = _signature(options, statistics, geometry, layout, budget)
@@ -89,7 +89,7 @@ class Model:
                 seen_labels=self.training.labels,
                 seen_groups=self.training.groups,
                 discrete=discrete,
-                targets=[options.target[index] for index in chosen],
+                targets=[variables.targets[index] for index in chosen],
                 scale=scale,
                 fold=fold,
                 recency=time.recency,

@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from dasknw.engine.run import Run
-from dasknw.model.columns import Columns, numbers
+from dasknw.model.columns import Columns, arrow, numbers
+from dasknw.model.variables import Variables
 from dasknw.sources.edited import Edit, EditedChunk, EditedSource
 from dasknw.tuning.sample import numbered_chunks
 from dasknw.tuning.validation import Validation
@@ -21,7 +22,7 @@ def folded(run: Run, validation: Validation, hidden: np.ndarray | None) -> Run:
     """Give each row its fold or, if `hidden` lists folds, hide the rows of those."""
     edit: Edit = partial(_fold, validation)
     if hidden is not None:
-        edit = partial(_hide, validation, run.model.variables.targets, np.sort(hidden))
+        edit = partial(_hide, validation, run.model.variables, np.sort(hidden))
     return edited(run, edit, validation.reads, FOLD_FIELD)
 
 
@@ -31,17 +32,20 @@ def _fold(validation: Validation, batch: Columns, at: range) -> Columns:
 
 
 def _hide(
-    validation: Validation, targets: Sequence[str], hidden: np.ndarray, batch: Columns, at: range
+    validation: Validation, variables: Variables, hidden: np.ndarray, batch: Columns, at: range
 ) -> Columns:
     """The engine skips a row that has no target."""
     if validation.fold:  # copies: the held-out rows are those with the least hashes
         rows = validation.fold(batch) <= hidden[-1]
     else:
         rows = hidden[slice(*np.searchsorted(hidden, [at.start, at.stop]))].astype(int) - at.start
-    columns = {name: numbers(batch[name]).copy() for name in targets if name in batch}
-    for values in columns.values():
-        values[rows] = np.nan
-    return columns
+    gaps, names = np.zeros(len(at), bool), batch.keys() & variables.target_columns
+    gaps[rows] = True
+    if variables.classes:
+        return {
+            name: arrow(batch[name]).take(pa.array(np.arange(len(at)), mask=gaps)) for name in names
+        }
+    return {name: np.where(gaps, np.nan, numbers(batch[name])) for name in names}
 
 
 def edited(run: Run, edit: Edit, reads: Sequence[str] = (), *added: pa.Field) -> Run:

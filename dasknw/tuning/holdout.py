@@ -95,7 +95,7 @@ class Holdout:
 
     def _hold(self, columns: Columns, counts: np.ndarray) -> None:
         self.columns, self.counts, weight = columns, counts, self.options.weight
-        self.targets = np.array([numbers(columns[name]) for name in self.options.target])
+        self.targets = np.array([*self.whole.model.variables.outcomes(columns).values()])
         self.row_weights = numbers(columns[weight]) if weight else 1.0
         self.weights = self.row_weights * counts
 
@@ -177,5 +177,6 @@ class Holdout:
 
     def stacked(self, result: Result, quantity: str = "prediction") -> np.ndarray:
         """Return one quantity of a result as (targets, held-out rows), like `targets`."""
-        names = (column_name(quantity, target, self.options) for target in self.options.target)
+        targets = self.whole.model.variables.targets
+        names = (column_name(quantity, target, self.options) for target in targets)
         return np.array([result[name] for name in names])

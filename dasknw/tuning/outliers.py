@@ -21,6 +21,8 @@ _SQUARABLE = 1e150
 
 def without_outliers(run: Run, options: Regression, sample: Sample) -> tuple[Run, list[str]]:
     """Return the training rows with wild targets made missing, and a notice for each column."""
+    if run.model.variables.classes:
+        return run, []
     spread, fences, notices = run.model.training.spread, {}, []
     for name, lows, highs in zip(options.target, spread.low, spread.high, strict=True):
         ends = np.array([lows.min(), highs.max()])  # the sample may have missed them

@@ -85,8 +85,8 @@ def _has_copies(variables: Variables, columns: tuple[str, ...], sample: Sample) 
         _, sizes = np.unique(hashes(variables, sample.columns, names), return_counts=True)
         return float(sizes @ (sizes - 1)) / len(sample)
 
-    rivals = alike(tuple(set(columns) - set(variables.targets))) / sample.share
-    same_target = alike(variables.targets) / max(len(sample) - 1, 1)
+    rivals = alike(tuple(set(columns) - set(variables.target_columns))) / sample.share
+    same_target = alike(variables.target_columns) / max(len(sample) - 1, 1)
     return twinned * (1 - same_target) > _BEYOND_CHANCE * rivals * same_target
 
 

@@ -1,21 +1,31 @@
-"""Thirty nights of jobs/nightly.toml with its cache, each beside a run from nothing."""
+"""Thirty nights with a cache, over a rolling window.
+
+`auto` and `pruned` run jobs/nightly.toml, each night beside a run from nothing. `tomorrow` scores
+the next day's rides, some with bad GPS fixes, and writes a report. `tuned` leaves its bandwidths
+to the tuner.
+"""
 
 import datetime as dt
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
+import field
 import harness
 import pandas as pd
-from harness import Row, Size, verdict
+from harness import Row, Size, duration, verdict
+from reads import rows_read
 
 import dasknw
 from dasknw.demo import lay_out
 
 TOL = 1e-8
 LAST_NIGHT = dt.date(2013, 12, 31)
+WINDOW = 90  # days of rides
+BAD_FIXES = [(0, 0), (-74.0, 40.7), (40.7, 74.0), (41.3, -73.9), (40.5, -74.25)]
 
 
 def nights(route: str, size: Size) -> Iterator[Row]:
@@ -56,5 +66,52 @@ def nights(route: str, size: Size) -> Iterator[Row]:
     }
 
 
+def tomorrow(tuned: bool, size: Size) -> Iterator[Row]:
+    options = field.tomorrow(1e-4, 0).options | {"target": "y"}
+    options |= {"bandwidth": "auto"} if tuned else {}
+    window = [["day", ">=", f"{{date-{WINDOW}d}}"], ["day", "<", "{date}"]]
+    first, days, sizes = field.START.item().date(), list[pd.DataFrame](), list[int]()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        places = {name: str(folder / name) for name in ("train", "query", "output", "cache")}
+        for day in range(WINDOW + 30):
+            days.append(field.trips(size(10_000), 0, 2 + day, (day, day + 1)))
+            path = folder / f"train/day={first + dt.timedelta(day)}/rides.parquet"
+            path.parent.mkdir(parents=True)
+            days[-1].to_parquet(path)
+            sizes.append(path.stat().st_size)
+            if day + 1 < WINDOW or day + 1 == WINDOW + 30:
+                continue
+            query = field.trips(size(10_000), 0, 1000 + day, (day + 1, day + 2)).drop(columns="y")
+            query.loc[: len(BAD_FIXES) - 1, ["lat", "lon"]] = BAD_FIXES
+            query.to_parquet(places["query"])
+            night = {"date": first + dt.timedelta(day + 1), "report": str(folder / "report.html")}
+            start = time.perf_counter()
+            with rows_read(folder / "train") as read:
+                record = dasknw.score(**places, **options, **night, filters=window)
+            seconds, result = time.perf_counter() - start, dasknw.read(places["output"])
+            train = pd.concat(days[-WINDOW:], ignore_index=True)
+            fitted = options | {"bandwidth": record["bandwidth"]} if tuned else options
+            error = harness.frame_error(result, train, query, **fitted)
+            cache = sum(entry.stat().st_size for entry in (folder / "cache").rglob("*.dasknw"))
+            data, tuning = sum(sizes[-WINDOW:]), record["tuning"]
+            searched = day + 1 == WINDOW or (tuning and not tuning["kept"])
+            met = (searched or len(read) == 1) and cache <= data and float(error) <= TOL
+            yield {
+                "Night": str(day + 2 - WINDOW),
+                **({"Tuned on": tuning["date"]} if tuned else {}),
+                "Files read": str(len(read)),
+                "Recomputed queries": str(record["recomputed_queries"]),
+                "Scoring": duration(record["seconds"]["total"]),
+                "With the report": duration(seconds),
+                "Cache": f"{cache / 1e6:.1f} MB",
+                "Data": f"{data / 1e6:.1f} MB",
+                "Error": error,
+                "Goal": verdict("only new files, a smaller cache, within `tol`", met),
+            }
+
+
 if __name__ == "__main__":
-    harness.main({route: partial(nights, route) for route in ("auto", "pruned")}, __doc__)
+    cases = {route: partial(nights, route) for route in ("auto", "pruned")}
+    cases |= {"tomorrow": partial(tomorrow, False), "tuned": partial(tomorrow, True)}
+    harness.main(cases, __doc__)

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pytest
 
 from dasknw.cache import entries
+from dasknw.cache.packing import packed, unpacked
 from dasknw.cache.store import MOST_IDLE_NAMESPACES, Cache
 from dasknw.model.sums import Sums
 from dasknw.model.terms import Channel
@@ -174,3 +175,33 @@ def test_a_broken_cache_warns_once(tmp_path, caplog):
     for key in ("aa/01", "aa/02"):
         cache.store(key, "value")
     assert caplog.text.count("Could not write the cache") == 1
+
+
+def test_packed_rows_come_back_to_the_bit():
+    rng, count = np.random.default_rng(0), 5000
+    gaps, digits = rng.random(count) < 0.1, rng.integers(9, size=count, dtype=np.int32)
+    columns = [
+        *(pa.array(rng.normal(size=count).astype(kind)) for kind in ("f8", "f4", "f2")),
+        pa.array(rng.integers(-(2**63), 2**63, count)),
+        pa.array(rng.integers(2**64, size=count, dtype=np.uint64)),
+        pa.array(rng.integers(10**6, size=count) * 1000, pa.timestamp("ms", "UTC")),
+        pa.array(rng.choice([-np.inf, -0.1, 0.0, 5e-324], count)),
+        pa.array(rng.choice(["a", "b"], count), mask=gaps),
+        pa.array(digits.astype(np.int8) - 4),
+        pa.array(digits, mask=gaps),
+        pa.array(digits, pa.date32()),
+        pa.array(digits).cast(pa.decimal128(12, 2)),
+        *map(pa.array, (gaps, np.ones(count), [None] * count)),
+    ]
+    named = {str(at): column for at, column in enumerate(columns)}
+    codings, words, ends = packed(named, np.array([1, 65, 2000, count]))
+    middle = unpacked(codings, words[ends[0] : ends[2]], np.array([64, 1935]))
+    assert middle == {name: column[1:2000] for name, column in named.items()}
+    assert words.nbytes < 0.6 * sum(column.nbytes for column in columns)
+
+
+def test_ranges_of_bytes_are_read_alone(cache):
+    cache.store_bytes("aa/01-0", [b"0123", b"456789"])
+    assert bytes(cache.load_bytes("aa/01-0", [(1, 3), (7, 10)])) == b"12789"
+    assert not len(cache.load_bytes("aa/02-0", [(1, 3)]))
+    assert (cache.sizes("aa"), cache.sizes("bb")) == ({"aa/01-0": 10}, {})

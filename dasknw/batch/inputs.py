@@ -63,13 +63,18 @@ class Inputs:
         return queries
 
     @contextmanager
-    def surveyed(self, written: Sequence[str] = (), whole: bool = False) -> Iterator[Run]:
+    def surveyed(
+        self, written: Sequence[str] = (), whole: bool = False, cached: bool = False
+    ) -> Iterator[Run]:
         """Survey the training rows on an executor whose workers must also see `written`.
 
-        `whole` keeps the rows that the job's queries cannot reach, and leaves its cache alone.
+        `whole` keeps the rows that the job's queries cannot reach, and leaves its cache alone
+        unless `cached`.
         """
         job, queries = self.job, None if whole else self.queries
-        cache = Cache(job.cache, job.storage_options) if job.cache and not whole else None
+        cache = (
+            Cache(job.cache, job.storage_options) if job.cache and (cached or not whole) else None
+        )
         small = self.train.rows + (self.queries.rows if self.queries else 0) <= SMALL_ROWS
         paths, options = [*self.files, *written], job.storage_options
         with (

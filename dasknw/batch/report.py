@@ -1,6 +1,7 @@
 """Writes a job's report, after its real work is safe."""
 
 import logging
+from dataclasses import replace
 
 from dasknw.batch.inputs import Inputs
 from dasknw.batch.record import Record
@@ -21,8 +22,9 @@ def write_report(command: str, inputs: Inputs, options: Regression, facts: Recor
         from dasknw.report.page import render
         from dasknw.report.slices import slices
 
-        with inputs.surveyed(whole=True) as run:
-            drawn = slices(settled(run, options), options)
+        with inputs.surveyed(whole=True, cached=True) as run:
+            run = settled(run, options)
+            drawn = slices(replace(run, reuse=run.reuse and run.reuse.for_report()), options)
         write(job.report, job.storage_options, render(command, facts, drawn))
     except Exception as error:
         message = f"The work is done, but the report {job.report} was not written."

@@ -5,7 +5,7 @@ import functools
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -63,9 +63,29 @@ class Cache:
 
     def store(self, key: str, value: Any) -> None:
         """Write the entry whole or not at all."""
-        parts = entries.encode(value, key + code_digest())  # a worker may have other code
+        self.store_bytes(key, entries.encode(value, key + code_digest()))  # code may differ here
+
+    def store_bytes(self, key: str, parts: Sequence[Any]) -> None:
         with self._tolerating("write"):
             write_whole(self._filesystem, self._path(key), parts)
+
+    def load_bytes(self, key: str, spans: Sequence[tuple[int, int]]) -> np.ndarray:
+        """Return these ranges joined, or less if they cannot be read. The caller checks them."""
+        parts = []
+        if spans:
+            with self._tolerating("read"), suppress(FileNotFoundError):
+                paths, (starts, ends) = [self._path(key)] * len(spans), zip(*spans, strict=True)
+                parts = self._filesystem.cat_ranges(paths, [*starts], [*ends], on_error="raise")
+        return np.frombuffer(b"".join(part for part in parts if isinstance(part, bytes)), np.uint8)
+
+    def sizes(self, namespace: str) -> dict[str, int]:
+        """Return the bytes of each entry of a namespace."""
+        with self._tolerating("read"), suppress(FileNotFoundError, NotADirectoryError):
+            return {
+                f"{namespace}/{file['name'].rpartition('/')[2].removesuffix(SUFFIX)}": file["size"]
+                for file in self._filesystem.ls(f"{self._root}/{namespace}", detail=True)
+            }
+        return {}
 
     def sweep(self, keep: set[str]) -> None:
         """Remove all other entries of these keys' namespaces, and namespaces long unused."""

@@ -4,24 +4,33 @@ An entry holds the work on one unit: some chunks, known by their fingerprints. A
 again only if all its chunks are still there unchanged, so no entry can be stale.
 """
 
+import copy
 import hashlib
 import logging
 import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from dasknw.cache.store import Cache, code_digest
-from dasknw.engine.tasks import Assignment, cut
+from dasknw.engine.copies import MOST_SHARE, WORDS, CopiedChunk, can_copy, shape_of
+from dasknw.engine.tasks import STREAM_ROWS, Assignment, cut
 from dasknw.model.encoding import Encoding, continued
 from dasknw.model.kernels import UserFunction
-from dasknw.model.training_statistics import TrainingStatistics
+from dasknw.model.training_statistics import SAMPLE_ROWS, TrainingStatistics
 from dasknw.options import Regression
+from dasknw.routes.base import Route, SummaryRoute
 from dasknw.sources.base import Chunk
 
 _SPARE_BYTES = 256 << 20  # a cache this small may hold an entry for every chunk, whatever it costs
 _SAVING = 24  # otherwise an entry covers rows of this many times its own size
+_ENTRY_BYTES = 4096  # about what a chunk's survey takes, without its sample
+# Of the room that copies leave in a cache as large as the training files, for summaries.
+_SCORING_SHARE, _REPORT_SHARE = 0.65, 0.3
 
 
 class Reuse:
@@ -34,8 +43,19 @@ class Reuse:
         # Each table has its own namespace. Digits are dropped, so that dated paths share one.
         table = re.sub(r"\d+", "", chunks[0].origin.partition("=")[0].rpartition("/")[0])
         self._namespace = _digest(code_digest(), settings, table)
+        self._copies = _digest(self._namespace, "copies")
         self._used: set[str] = set()
-        self._warned = False
+        self._warned = self._reporting = False
+        self._room: float | None = None  # bytes for summaries
+        self._unkept: set[str] = set()  # the chunks whose summaries have no room
+        self._units: dict[float, list[tuple[Chunk, ...]]] = {}  # by the size of an entry
+
+    def for_report(self) -> "Reuse":
+        """Return one that shares the copies of the rows, and keeps its own work apart."""
+        other = copy.copy(self)
+        other._namespace, other._reporting = _digest(self._namespace, "report"), True
+        other._used, other._room, other._unkept, other._units = set(), None, set(), {}
+        return other
 
     def key(self, *parts: Any) -> str:
         self._used.add(key := f"{self._namespace}/{_digest(*parts)}")
@@ -47,13 +67,45 @@ class Reuse:
         self.cache.store(key, encoding)
         return encoding
 
+    @cached_property
+    def _copy_sizes(self) -> dict[str, int]:
+        return self.cache.sizes(self._copies)
+
+    def copied(self, chunks: Sequence[Chunk], routes: Sequence[Route], memory: int) -> list[Chunk]:
+        """Have chunks read from their copies, if the work is a summary or a report."""
+        fit, shapes = routes[0].fit, {shape_of(route.fit) for route in routes}
+        summarises = any(isinstance(route, SummaryRoute) for route in routes)
+        if len(shapes) > 1 or not (summarises or self._reporting):
+            return list(chunks)
+        found, shape, sizes = list[Chunk](), _digest(*shapes), self._copy_sizes
+        width = 8 * len(fit.options.train_columns)
+        room = -2.0 * SAMPLE_ROWS * width  # for the surveys' samples
+        for chunk in chunks:
+            room += chunk.stored_bytes - _ENTRY_BYTES
+            if can_copy(chunk, fit, memory):
+                key = f"{self._copies}/{_digest(shape, chunk.fingerprint)}"
+                self._used |= {key, key + WORDS}
+                most = min(MOST_SHARE * chunk.stored_bytes, width * chunk.rows)
+                room -= sizes.get(key, most) + sizes.get(key + WORDS, 0)
+                chunk = CopiedChunk(chunk, self.cache, key, fit)
+            found.append(chunk)
+        self._room = max(room, 0) * (_REPORT_SHARE if self._reporting else _SCORING_SHARE)
+        return found
+
     def units(
         self, chunks: Sequence[Chunk], entry_bytes: float, row_bytes: int, threads: int
     ) -> list[tuple[Chunk, ...]]:
         """Group chunks as earlier runs did where possible, and record the grouping at once."""
-        if entry_bytes * len(chunks) <= _SPARE_BYTES:
-            return [(chunk,) for chunk in chunks]
+        if entry_bytes not in self._units:
+            self._units[entry_bytes] = self._grouped(chunks, entry_bytes, row_bytes, threads)
+        return self._units[entry_bytes]
+
+    def _grouped(
+        self, chunks: Sequence[Chunk], entry_bytes: float, row_bytes: int, threads: int
+    ) -> list[tuple[Chunk, ...]]:
+        """Chunks whose entry would not fit are summed again each night, from their copies."""
         key, left = self.key("units"), {chunk.fingerprint: chunk for chunk in chunks}
+        places = {fingerprint: at for at, fingerprint in enumerate(left)}
         units: list[tuple[Chunk, ...]] = []
         for unit in self.cache.load(key) or ():
             kept = tuple(left.pop(fingerprint) for fingerprint in unit if fingerprint in left)
@@ -62,11 +114,24 @@ class Reuse:
             else:
                 # A rolling window drops its oldest chunk next, so the oldest units are smallest.
                 units += [kept[2**n - 1 : 2 ** (n + 1) - 1] for n in range(len(kept).bit_length())]
-        rest = list(left.values())
-        count = int(sum(chunk.rows for chunk in rest) * row_bytes // (_SAVING * entry_bytes))
-        units += cut(rest, math.ceil(count / threads) * threads or 1)
+
+        def worth(some: Sequence[Chunk]) -> int:
+            count = _rows(some) * row_bytes // (_SAVING * max(entry_bytes, 1))
+            return math.ceil(count / threads) * threads or 1
+
+        rest, spare, most = list(left.values()), _SPARE_BYTES // max(entry_bytes, 1), len(chunks)
+        if self._room is not None:
+            wanted = max(spare, worth(chunks) + 2 * len(chunks).bit_length())
+            most = int(min(wanted, self._room // max(entry_bytes, 1)))
+        if len(units) + len(rest) <= min(spare, most):
+            units += [(chunk,) for chunk in rest]
+        else:
+            units += cut(rest, min(worth(rest), most or 1))
+        units = _joined(sorted(units, key=lambda unit: places[unit[0].fingerprint]), most + 1)
+        unkept = units.pop(int(np.argmin([*map(_rows, units)]))) if len(units) > most else ()
+        self._unkept = {chunk.fingerprint for chunk in unkept}
         self.cache.store(key, [[chunk.fingerprint for chunk in unit] for unit in units])
-        return units
+        return units + cut(unkept, math.ceil(_rows(unkept) / STREAM_ROWS / threads) * threads)
 
     def keyed(
         self, assignment: Assignment, *work: Any, queries: Sequence[Chunk] = ()
@@ -75,7 +140,7 @@ class Reuse:
         asked = _digest([chunk.fingerprint for chunk in queries])
         keys = [
             self.key(work, asked, [chunk.fingerprint for chunk in unit])
-            if self._cacheable([*unit, *queries])
+            if self._cacheable([*unit, *queries]) and unit[0].fingerprint not in self._unkept
             else None
             for unit in assignment.units
         ]
@@ -94,6 +159,20 @@ class Reuse:
 
     def sweep(self) -> None:
         self.cache.sweep(self._used)
+
+
+def _rows(chunks: Sequence[Chunk]) -> int:
+    return sum(chunk.rows for chunk in chunks)
+
+
+def _joined(units: list[tuple[Chunk, ...]], most: int) -> list[tuple[Chunk, ...]]:
+    """Join the smallest neighbours until there are at most so many units."""
+    sizes = np.array([*map(_rows, units)])
+    while len(units) > most:
+        at = int((sizes[:-1] + sizes[1:]).argmin())
+        units[at : at + 2] = [units[at] + units[at + 1]]
+        sizes = np.r_[sizes[:at], sizes[at] + sizes[at + 1], sizes[at + 2 :]]
+    return units
 
 
 def _digest(*parts: Any) -> str:

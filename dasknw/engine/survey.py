@@ -14,6 +14,7 @@ from dasknw.engine.run import Run
 from dasknw.engine.tasks import (
     CHUNK_ROWS,
     READ_ROWS,
+    Assignment,
     Partial,
     States,
     assign,
@@ -29,6 +30,7 @@ from dasknw.model.training_statistics import TrainingStatistics, describe_rows
 from dasknw.model.variables import Variables, variables_for
 from dasknw.options import Regression
 from dasknw.progress.meters import part, phase
+from dasknw.routes.cells.route import MOST_AXES
 from dasknw.sources.base import Chunk, PrecutSource, Source
 
 
@@ -47,7 +49,10 @@ def survey(
     near = chunks
     if queries is not None:
         variables.check_queries(queries.schema)
-        near = within_reach(chunks, queries, options, variables)
+        # Summaries serve any night's queries, and an outlying one may need any file.
+        summarised = options.kernel == "gaussian" and options.route in ("auto", "cells")
+        if not (cache and summarised and len(variables.gradient_columns) <= MOST_AXES):
+            near = within_reach(chunks, queries, options, variables)
     features = {name.casefold() for name in options.features}
     for name in (name for name in options.target if name.casefold() in features):
         logging.getLogger("dasknw").warning(
@@ -59,11 +64,15 @@ def survey(
     width = max(2, len(options.train_columns))
     batch = max(CHUNK_ROWS // width, min(2 * READ_ROWS, executor.memory // (128 * width)), 1024)
 
+    columns, cached_rows = options.train_columns, source.rows if reuse else 0
+    if reuse and len(near) < len(chunks):  # keep the surveys that a report or a later night needs
+        reuse.keyed(Assignment(source, [(chunk,) for chunk in chunks]), "survey")
+
     def look(some: Sequence[Chunk]) -> Partial:
         assignments = assign(source, [(chunk,) for chunk in some], tasks)
         refs = (
             (reuse.keyed(each, "survey") if reuse else each).submit(
-                executor, "Surveying", None, _describe, variables, options.train_columns, batch
+                executor, "Surveying", None, _describe, variables, columns, batch, cached_rows
             )
             for each in assignments
         )
@@ -106,8 +115,9 @@ def _speaks_for_all(near: TrainingStatistics | None, options: Regression) -> boo
 
 
 def _describe(
-    chunks: Sequence[Chunk], variables: Variables, columns: Sequence[str], rows: int
+    chunks: Sequence[Chunk], variables: Variables, columns: Sequence[str], rows: int, among: int
 ) -> States:
+    """`among` is the rows of all chunks, if each chunk's sample should be just its share."""
     total = sum(chunk.rows for chunk in chunks) or 1
 
     def described(batch: Columns, origin: str) -> TrainingStatistics:
@@ -115,12 +125,10 @@ def _describe(
             return describe_rows(variables, batch, origin)
 
     parts = (described(batch, c.origin) for c in chunks for batch in c.read(columns, rows))
-    first = next(parts, None)
-    return (
-        {}
-        if first is None
-        else {0: Executor().reduce(TrainingStatistics.merged, chain([first], parts))}
-    )
+    if (first := next(parts, None)) is None:
+        return {}
+    found = Executor().reduce(TrainingStatistics.merged, chain([first], parts))
+    return {0: found.thinned(total / among) if among else found}
 
 
 def _checked(found: TrainingStatistics | None, variables: Variables) -> TrainingStatistics:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -153,11 +153,20 @@ class TrainingStatistics:
         )
 
     def _sample_with(self, other: "TrainingStatistics") -> Columns:
-        # Rounding at random lets even the smallest batch into the sample now and then.
         rows = max(self.rows + other.rows, 1)
-        count = int(SAMPLE_ROWS * other.rows / rows + rows * _GOLDEN % 1)
-        ours, theirs = _thinned(self.sample, SAMPLE_ROWS - count), _thinned(other.sample, count)
-        return concatenated([ours, theirs])
+        # A part that was `thinned` must count for no less than its share.
+        size = min(math.ceil(rows * min(self._sampled, other._sampled)), SAMPLE_ROWS)
+        # Rounding at random lets even the smallest batch into the sample now and then.
+        count = int(size * other.rows / rows + rows * _GOLDEN % 1)
+        return concatenated([_thinned(self.sample, size - count), _thinned(other.sample, count)])
+
+    @property
+    def _sampled(self) -> float:
+        return len(next(iter(self.sample.values()))) / self.rows if self.rows else 1.0
+
+    def thinned(self, share: float) -> "TrainingStatistics":
+        """Keep only the sample that is needed of a part which has about this share of all rows."""
+        return replace(self, sample=_thinned(self.sample, math.ceil(share * SAMPLE_ROWS)))
 
 
 def _thinned(columns: Columns, count: int) -> Columns:

@@ -145,9 +145,23 @@ def _axes(run: Run, options: Regression, points: int) -> dict[str, Axis]:
             common = _in_order(discrete.get(name), commonest(labels[name])[:MOST_LABELS])
             axes[name] = Axis(name, common, point[name], False, 4 * distinct, said)
         else:  # `past_only` or `half_life`: the latest time is the one of interest
-            times = arrow(sample[name]).sort()[-1:]
+            times = _after_every_row(run, name)
             axes[name] = Axis(name, times, times, False, said="the latest")
     return axes
+
+
+def _after_every_row(run: Run, name: str) -> pa.Array:
+    """Return a time that follows the rows, since only then can their summaries serve."""
+    variables, training = run.model.variables, run.model.training
+    line = next(each for each in variables.lines if each.name == name)
+    last = training.ranges[name][1]
+    last = variables.seeing(last) if name == variables.past_only else last + 4 * math.ulp(last)
+    if last == math.inf:  # periods of varying length
+        return arrow(training.sample[name]).sort()[-1:]
+    origin = run.model.encoding.origins.get(name, 0)
+    return _stored(
+        run, line, np.array([math.ceil(last) if line.ticks_per_second else last]) - origin
+    )
 
 
 def _line(feature: Feature, values: np.ndarray, points: int) -> np.ndarray:
@@ -161,7 +175,8 @@ def _line(feature: Feature, values: np.ndarray, points: int) -> np.ndarray:
 
 
 def _stored(run: Run, feature: Feature, values: np.ndarray) -> pa.Array:
-    if (origin := run.model.encoding.origins.get(feature.name)) is None:
+    origin = run.model.encoding.origins.get(feature.name, 0 if feature.ticks_per_second else None)
+    if origin is None:
         return pa.array(values)
     type_, ticks = run.model.variables.types[feature.name], [round(v) + origin for v in values]
     if not (unit := _UNITS.get(feature.ticks_per_second)):

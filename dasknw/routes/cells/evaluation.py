@@ -30,17 +30,24 @@ def problem_of(fit: Fit, grid: Grid) -> operators.Problem:
 
 def recompute_radius(fit: Fit, mass: float) -> float:
     """Return the bandwidths past which no row matters to a strict sum of at least this mass."""
-    if not mass > 1e-200:
-        return math.inf
+    return math.sqrt(squared_reach(fit, np.log(mass))) if mass > 1e-200 else math.inf
+
+
+def squared_reach(fit: Fit, log_mass: np.ndarray) -> np.ndarray:
+    """As `recompute_radius`, squared, and from logarithms: far queries' masses would underflow."""
     weight, growth = fit.spread.weight[0].sum(), _UNDERFLOW**fit.signature.order
-    tail = math.log(max(weight / mass, 1) * growth * 100 / fit.strict().error_budget)
-    return math.sqrt(2 * tail + _horizon(fit) ** 2 - _HORIZON**2)
+    margin = math.log(growth * 100 / fit.strict().error_budget)
+    return 2 * (np.maximum(math.log(weight) - log_mass, 0) + margin) + _wild_margin(fit)
 
 
 def _horizon(fit: Fit) -> float:
     """Each cell within so many bandwidths is bounded alone, and all the rest together."""
-    power = max(channel.power for channel in fit.layout.channels)
-    return min(math.ceil(math.sqrt(_HORIZON**2 + 2 * power * fit.log_range)), _UNDERFLOW)
+    return min(math.ceil(math.sqrt(_HORIZON**2 + _wild_margin(fit))), _UNDERFLOW)
+
+
+def _wild_margin(fit: Fit) -> float:
+    """Return how many squared bandwidths farther a wild target's largest rows are felt."""
+    return 2 * max(channel.power for channel in fit.layout.channels) * fit.log_range
 
 
 def sums_from(fit: Fit, summary: Summary, queries: Queries, slab: int, slabs: int) -> Sums:

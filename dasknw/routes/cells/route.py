@@ -19,7 +19,7 @@ from dasknw.routes.cells.locals import Locals
 from dasknw.routes.cells.summary import Decay, Summariser, Summary
 from dasknw.routes.pairwise.routes import Pruned
 
-_MOST_AXES = 4
+MOST_AXES = 4
 _MOST_REGIONS = 256
 _LEAST_LOCALS_BYTES = 64 << 20  # beyond this, local expansions take no more memory than the rows
 _BATCH_ROWS = 1 << 16  # which stay in the processor's cache
@@ -36,7 +36,7 @@ class Cells(SummaryRoute):
         """Under `past_only` or `half_life`, queries that do not follow every row are recomputed."""
         signature, layout = fit.signature, fit.layout
         plain = signature.gaussian and layout.axes == layout.coordinates and not layout.folded
-        plain = plain and len(signature.directions) <= _MOST_AXES and fit.options.tol >= 1e-12
+        plain = plain and len(signature.directions) <= MOST_AXES and fit.options.tol >= 1e-12
         return plain and all(axis.fits_a_grid for axis in axes_of(fit))
 
     @classmethod

@@ -55,6 +55,7 @@ class ParquetChunk(Chunk):
     rows: int
     index: RangeIndex | None  # of these rows alone
     bounds: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    stored_bytes: float = 0.0
 
     def __repr__(self) -> str:
         return f"<{self.rows:,} rows of {self.origin}>"
@@ -67,7 +68,7 @@ class ParquetChunk(Chunk):
     def cacheable(self) -> bool:  # type: ignore[override]
         return self.file.trusted
 
-    @property
+    @cached_property
     def fingerprint(self) -> str:  # type: ignore[override]
         file = self.origin, self.file.size, self.file.version, self.footer_digest
         rows = self.groups, self.start, self.rows

@@ -191,6 +191,7 @@ class _Part:
         """Pack whole row groups into chunks, and split evenly those that are too large."""
         footer, first_row = self.footer, 0
         file = self.file, footer.digest, self.recipe, self.partition, footer.row_bytes
+        stored = self.file.size / (sum(footer.group_rows) or 1)  # bytes for each row
         for run in _runs(footer.group_rows, rows):
             groups = tuple(group for group in run if self._sizes[group])
             total = sum(self._sizes[group] for group in groups)
@@ -198,7 +199,8 @@ class _Part:
             for piece in range(pieces):
                 start, stop = total * piece // pieces, total * (piece + 1) // pieces
                 index = footer.index and footer.index.sliced(first_row + start, first_row + stop)
-                yield ParquetChunk(*file, groups, start, stop - start, index, self._bounds(groups))
+                known = index, self._bounds(groups), (stop - start) * stored
+                yield ParquetChunk(*file, groups, start, stop - start, *known)
             first_row += sum(footer.group_rows[group] for group in run)
 
     def _ranges(self, column: str) -> np.ndarray | None:

@@ -9,12 +9,15 @@ from functools import reduce
 from dasknw.model.signature import KernelSignature
 from dasknw.model.sums import SHIFT, bound_column, sum_column
 from dasknw.model.terms import SQUARED_WEIGHT, Term
+from dasknw.routes.pairwise import equivalents
+from dasknw.routes.pairwise.links import OverBox
 from dasknw.routes.pairwise.weights import QueryLanes
 from dasknw.simd.lanes import LANES, Lanes, Mask, Memory, Variable, constant, when
 from dasknw.simd.powers import exp2
 
 SKIP, WHOLE = -math.inf, math.inf
 _BITE = 1 / 32  # one box may take this share of what is left of a query's error budget
+_INTERPOLATED = 1e-13  # the share of a query's mass by which a link's equivalent sources may err
 
 
 def judge(
@@ -32,13 +35,20 @@ def judge(
     """
     bundle = QueryLanes(signature, columns + skipped * LANES, parameters)
     distance, factors = bundle.to_box(box)
+    linked = OverBox(bundle, box) if signature.link else None
+    remainder = (
+        linked.remainder(equivalents.points_per_axis(signature)) if linked and wholes else None
+    )
     if signature.compact:
         reached = bundle.inside(bundle.windowed(distance))
         if factors is not None:
             reached &= factors > -math.inf
         verdicts = reached.select(0, SKIP)
         if wholes:
-            whole = (~reached | _smooth(bundle, box)).all()
+            smooth = _smooth(bundle, box)
+            if remainder is not None:
+                smooth &= remainder < _INTERPOLATED
+            whole = (~reached | smooth).all()
             verdicts = whole.select(reached.select(WHOLE, SKIP), verdicts)
         return verdicts.greatest()
 
@@ -54,6 +64,8 @@ def judge(
         offsets = (bundle.farthest(box, c) * len(span) ** 0.5 for span in spans for c in span)
         reach = reduce(Lanes.max, offsets, constant(1))
         missed = (most > 0).select(most * reach**signature.order, 0)
+    if linked:
+        missed = missed * linked.largest
     # A box ends with its totals of w and of the magnitudes, each of which has its own budget.
     channels = [channel for channel in layout.bounded if channel.weights == 1]
     totals = [box.each(2 * layout.boxed + index) for index in range(len(channels))]
@@ -65,7 +77,10 @@ def judge(
         for charge, mass, bound in zip(charges, masses, bounds, strict=True)
     ]
     urgency = exponent.max(-1e308)
-    if not signature.layout.masked:
+    if remainder is not None:
+        faint = remainder * charges[0] < _INTERPOLATED * masses[0]
+        urgency = ((remainder < _INTERPOLATED) | faint).all().select(WHOLE, urgency)
+    elif not signature.layout.masked:
         # If its far corner nearly matters, little in the box could be skipped: do not look inside.
         # With more axes, less of a box lies near its corners.
         axes = signature.layout.axes

@@ -19,6 +19,8 @@ def pair(fit: Fit) -> float:
     exponential = (0.1 + 0.03 * signature.exp_degree) * (not signature.compact or layout.masked)
     unusual = (not signature.boundable) + signature.metric.cost * layout.axes
     plain = 0.15 + 0.1 * layout.boxed + 0.08 * len(signature.terms) + exponential
+    if link := signature.link:
+        plain += 0.3 + 0.03 * signature.exp_degree + 0.6 * link.bounded
     return VECTOR * plain + unusual
 
 

@@ -14,6 +14,7 @@ from dasknw.model.kernels import has_pole
 from dasknw.model.signature import KernelSignature
 from dasknw.model.sums import SHIFT, shift_powers, sum_column
 from dasknw.model.terms import Channel, Term
+from dasknw.routes.pairwise import links
 from dasknw.routes.pairwise.weights import QueryLanes
 from dasknw.simd.lanes import (
     LANES,
@@ -69,8 +70,21 @@ def add_rows(
     else:
         exponentiate(signature, exponents, count, top.lanes, sums)
         factors = {name: [*parts, exponents] for name, parts in factors.items()}
+    if signature.link:
+        factors["link"] = _linked(bundle, rows, count, factors["kernel"])
     accumulate(bundle, rows, width, signature.layout.keys, count, factors, sums)
     return bundle.invalid.lanes.greatest()
+
+
+def _linked(bundle: QueryLanes, rows: Memory, count: Index, kernel: list[Memory]) -> list[Memory]:
+    """Return each field of `links.Working`, for every row."""
+    fields = [Memory.scratch(TILE * LANES, zeroed=False) for _ in links.Working._fields]
+    with loop(0, count) as row:
+        weight = reduce(Lanes.__mul__, (part[row] for part in kernel))
+        working = links.working(bundle, rows + row * bundle.layout.width, weight)
+        for out, value in zip(fields, working, strict=True):
+            out[row] = value
+    return fields
 
 
 @dataclass
@@ -176,8 +190,13 @@ class _Products:
             offset = self.bundle.along(self.record, term.monomial[-1])
             vast = self.bundle.signature.vast
             return shorter * last, offset.min(1e300).max(-1e300) if vast else offset
+        channels = self.record + self.channels
+        if self.bundle.signature.link:
+            working = links.Working(*(part[self.row] for part in self.factors["link"]))
+            value = working.term(self.bundle, channels, term.channel)
+            return working.likelihood if term.likelihood else value, constant(1)
         first, *rest = (
             part[self.row] for part in self.factors["slope" if term.slope else "kernel"]
         )
         factor = reduce(Lanes.__mul__, rest, first) ** term.channel.weights
-        return factor, _channel(self.bundle, self.record + self.channels, term.channel)
+        return factor, _channel(self.bundle, channels, term.channel)

@@ -115,9 +115,12 @@ class Plan:
         """Share the rows among tasks. Given the size of an entry, cut them for the cache too."""
         run = self.run
         chunks, tasks = chunks_for(run.source, tasks, run.reuse is not None)
+        if run.reuse:
+            chunks = run.reuse.copied(chunks, self.routes, run.executor.memory)
         if run.reuse is None or entry_bytes is None:
             return assign(run.source, [(chunk,) for chunk in chunks], tasks)
         row_bytes = 8 * self.routes[0].fit.layout.width
+        entry_bytes = max(entry_bytes, self.summary_bytes)  # all summaries share the cache's room
         units = run.reuse.units(chunks, entry_bytes, row_bytes, run.executor.threads)
         return assign(run.source, units, tasks)
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from dasknw.engine import indexes, logs, quantiles
 from dasknw.engine.graph import Graph, accumulate
+from dasknw.engine.nearby import narrowed
 from dasknw.engine.plan import Plan
 from dasknw.engine.tasks import READ_ROWS, Partial, States
 from dasknw.executors.base import Ref
@@ -212,6 +213,7 @@ def _sum_strictly(
     fits = {at: route.fit.strict() for at, route in enumerate(routes) if len(queries[at].rows)}
     takers = {at: (fit.encoder, exact_accumulator(fit, queries[at])) for at, fit in fits.items()}
     few = all(len(each.rows) <= FEW_QUERIES for each in queries)  # they grow no tree
+    chunks = narrowed(chunks, fits, queries)
     return accumulate(chunks, takers, min(batch, READ_ROWS) if few else batch)
 
 

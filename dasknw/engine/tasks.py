@@ -64,7 +64,7 @@ class Assignment:
 
 def _compute(work: Callable[..., States], chunks: Sequence[Chunk], *args: Any) -> Partial:
     states = work(chunks, *args)
-    return Partial(states, frozenset(chunk.origin for chunk in chunks if states))
+    return Partial(states, frozenset(c.origin for c in chunks if states and c.opened))
 
 
 def _recall(

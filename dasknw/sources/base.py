@@ -16,6 +16,8 @@ class Chunk:
     origin: str  # the file's name for messages and counts, free of secrets
     fingerprint = ""  # what the cache knows these rows by
     cacheable = False  # whether the fingerprint must change whenever the rows do
+    stored_bytes = 0.0  # its share of its file's size
+    opened = True  # whether reading it has opened that file, and not just a copy in the cache
     # The least and greatest values of the used columns that are known to hold no null. Times are
     # in nanoseconds. It is empty where a filter may drop rows.
     bounds: Mapping[str, tuple[float, float]] = {}

@@ -16,6 +16,7 @@ class Channel(NamedTuple):
     magnitude: bool = False
     power: int = 0
     target: int = 0
+    per_exposure: bool = False  # divides by the exposure, which is a factor of w
 
     @property
     def largest(self) -> float:

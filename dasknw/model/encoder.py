@@ -102,17 +102,17 @@ class Encoder:
     def query_columns(self) -> list[str]:
         return [*self.variables.query_columns, *filter(None, [self.fold])]
 
-    def rows(self, batches: Sequence[Columns], by_column: bool = False) -> np.ndarray:
+    def rows(self, batches: Sequence[Columns]) -> np.ndarray:
         """Encode training rows, leaving out those that are incomplete or weigh nothing."""
         shape = sum(len(batch[self.query_columns[0]]) for batch in batches), self.layout.width
-        rows = np.empty(shape, order="F" if by_column or self.by_column else "C")
+        rows = np.empty(shape, order="F" if self.by_column else "C")
         count = 0
         with np.errstate(invalid="ignore", over="ignore", divide="ignore"):
             for batch in batches:
                 keys, checked = self._keys(batch, self._values(batch))
                 aged = np.exp2(-self._log_ageing(checked[-1])) if self.ageing else None
                 targets = [*map(self.variables.outcomes(batch).__getitem__, self.targets)]
-                weight = None
+                weight = exposure = None
                 if name := self.variables.weight:
                     weight = positive(numbers(batch[name]) / self.encoding.weight_unit)
                     checked.append(weight)
@@ -132,15 +132,20 @@ class Encoder:
                 valid = usable(checked + targets)
                 if valid is not None:
                     keys, targets = ([part[valid] for part in parts] for parts in (keys, targets))
-                    weight = weight if weight is None else weight[valid]
+                    weight, exposure = (a if a is None else a[valid] for a in (weight, exposure))
                 out = rows[count : count + len(targets[0])]
-                for position, column in enumerate(keys + self._channels(keys, targets, weight)):
+                channels = self._channels(keys, targets, weight, exposure)
+                for position, column in enumerate(keys + channels):
                     out[:, position] = column
                 count += len(out)
         return rows[:count]
 
     def _channels(
-        self, keys: list[np.ndarray], targets: list[np.ndarray], weight: np.ndarray | None
+        self,
+        keys: list[np.ndarray],
+        targets: list[np.ndarray],
+        weight: np.ndarray | None,
+        exposure: np.ndarray | None,
     ) -> list:
         layout, centres, floors = self.layout, self.scale.centres, self.scale.floors
         units = self.scale.units.tolist()
@@ -153,6 +158,8 @@ class Encoder:
 
         def values(channel: Channel) -> np.ndarray | float:
             w = 1.0 if weight is None else weight**channel.weights
+            if channel.per_exposure and exposure is not None:
+                return w / np.where(exposure > 0, exposure, 1)
             if not channel.power:
                 return w
             y = centred[at := channel.target]

@@ -17,6 +17,8 @@ from dasknw.options import Regression
 if TYPE_CHECKING:
     from dasknw.model.variables import Variables
 
+_SURPRISE = 1e-3
+
 
 @dataclass(frozen=True)
 class Family:
@@ -43,6 +45,17 @@ class Family:
         """Return it for one unit of exposure. It is infinite where the mean rules out the rate."""
         rest = _divergence(1 - rate, 1 - mean) if self.bounded else 0
         return 2 * (_divergence(rate, mean) + rest)
+
+    def loss(self, rate: np.ndarray, mean: np.ndarray, overall: np.ndarray | float) -> np.ndarray:
+        """Return the deviance, made finite so that one surprise cannot decide a comparison.
+
+        No mean counts as less than a thousandth of both the rate and the `overall` one, and
+        likewise for the trials without events.
+        """
+        mean = np.maximum(mean, _SURPRISE * np.minimum(rate, overall))
+        if self.bounded:
+            mean = np.minimum(mean, 1 - _SURPRISE * (1 - np.maximum(rate, overall)))
+        return self.deviance(rate, np.minimum(mean, 1e150))
 
 
 FAMILIES = {"binomial": Family(bounded=True), "poisson": Family(bounded=False)}

@@ -15,12 +15,14 @@ from dasknw.model.fit import ROUNDING, Fit, exp_degree
 from dasknw.model.geometry import Geometry
 from dasknw.model.kernels import has_pole, value
 from dasknw.model.metrics import Euclidean, metric_for
+from dasknw.model.newton import deferring, iterates
 from dasknw.model.own_rows import POSITION, subtracting
 from dasknw.model.probes import Probed
 from dasknw.model.robustness import factor_column
 from dasknw.model.scale import Scale
 from dasknw.model.signature import KernelSignature, RowLayout
 from dasknw.model.statistics import Statistic, wanted_by
+from dasknw.model.statistics.rates import for_counts
 from dasknw.model.training_statistics import Spread, TrainingStatistics
 from dasknw.model.variables import Variables, roles
 from dasknw.options import Regression
@@ -38,9 +40,7 @@ class Model:
     training: TrainingStatistics
     encoding: Encoding
     rows: int  # used, counting those that footers put out of every query's reach
-    robust: bool = (
-        False  # whether rows carry robustness factors, and so each target is fitted apart
-    )
+    robust: bool = False  # whether rows carry robustness factors, one for each target
 
     def needs_tuning(self, options: Regression) -> bool:
         widths = *self.variables.bandwidths(options).values(), self.variables.half_life(options)
@@ -74,13 +74,18 @@ class Model:
         budget = _error_budget(options, self.encoding.span, differences)
         spread, statistics = self.encoding.aligned(self.training), (*wanted_by(options), *extra)
 
-        fits = []
+        # A family's slopes are left to Newton's method, which starts from each target's constant.
+        iterated = iterates(options, geometry)
+        statistics = for_counts(statistics) if variables.family else statistics
+        statistics = deferring(statistics) if iterated else statistics
         apart = [[at] for at in range(len(variables.targets))]
-        for chosen in apart if self.robust else _target_sets(spread, self.training):
+
+        fits = []
+        for chosen in apart if iterated or self.robust else _target_sets(spread, self.training):
             whole = len(chosen) == len(variables.targets)
             scale = self.encoding.scale if whole else self.encoding.scale.of(chosen)
             layout = _layout(geometry, discrete, time, bool(options.by), bool(fold), scale)
-            signature = _signature(options, statistics, geometry, layout, budget)
+            signature = _signature(options, statistics, geometry, layout, budget, iterated)
             encoder = Encoder(
                 variables=variables,
                 geometry=geometry,
@@ -113,7 +118,7 @@ class Model:
                 steps=self.training.steps,
                 log_unit=log_unit,
             )
-            fits.append(subtracting(fit) if fold == POSITION else fit)
+            fits.append(subtracting(fit) if fold == POSITION and not iterated else fit)
         return fits
 
     def _geometry(
@@ -208,6 +213,7 @@ def _signature(
     geometry: Geometry,
     layout: RowLayout,
     error_budget: float,
+    constant: bool,
 ) -> KernelSignature:
     signature = KernelSignature(
         layout=layout,
@@ -215,8 +221,8 @@ def _signature(
         metric=geometry.metric.on_axes(),
         chords=geometry.chords,
         directions=(*geometry.directions, *geometry.regressors.values()),
-        regressors=geometry.linear,
-        degree=int(options.degree),
+        regressors=() if constant else geometry.linear,
+        degree=0 if constant else int(options.degree),
         adaptive=bool(options.neighbors),
         vast=geometry.vast,
         exp_degree=exp_degree(error_budget),

@@ -14,6 +14,8 @@ from dasknw.engine.run import Run
 from dasknw.executors.base import Executor
 from dasknw.executors.threads import Threads
 from dasknw.model.columns import Columns, numbers, take
+from dasknw.model.families import as_rates
+from dasknw.model.newton import iterates
 from dasknw.model.results import Result, column_name
 from dasknw.model.training_statistics import describe_rows
 from dasknw.options import Regression
@@ -94,9 +96,12 @@ class Holdout:
         return max(int(work / self.train_rows / max(len(self.options.features), 3)), _LEAST_HELD)
 
     def _hold(self, columns: Columns, counts: np.ndarray) -> None:
-        self.columns, self.counts, weight = columns, counts, self.options.weight
-        self.targets = np.array([*self.whole.model.variables.outcomes(columns).values()])
-        self.row_weights = numbers(columns[weight]) if weight else 1.0
+        self.columns, self.counts, variables = columns, counts, self.whole.model.variables
+        targets = list(variables.outcomes(columns).values())
+        self.row_weights = numbers(columns[variables.weight]) if variables.weight else 1.0
+        if name := variables.exposure:
+            targets, self.row_weights = as_rates(targets, self.row_weights, numbers(columns[name]))
+        self.targets = np.array(targets)
         self.weights = self.row_weights * counts
 
     def sufficient(self) -> "Holdout":
@@ -119,6 +124,8 @@ class Holdout:
         options = space.options(space.start).model_copy(update={"tol": 1e-3})
         fit, *_ = self.whole.model.fits(options)
         serves = any(issubclass(r, SummaryRoute) and r.serves(fit) for r in ROUTES.values())
+        # Newton's steps weigh pairs, and only along one axis do equivalent sources make those few.
+        serves &= fit.layout.coordinates == 1 or not iterates(options, fit.encoder.geometry)
         copies = self.validation.name == "copies"
         rows = len(self.sample) / self.sample.share if copies else self.train_rows
         return int(rows * _HIDDEN_SHARE) * serves

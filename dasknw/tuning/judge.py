@@ -35,7 +35,8 @@ class Judge:
     ) -> None:
         self.space, self.holdout, self._passes = space, holdout, passes
         self.exact, self.cautious = exact, cautious
-        self.criterion, self._tol = Criterion(holdout), tol
+        self.criterion = Criterion(holdout)
+        self._tol = min(tol, 1e-2 * self.criterion.detail)
         self.scores: dict[Point, Score] = {}
         self._pairs = holdout.train_rows * len(holdout.counts)
         # A smaller gain in loss ends a descent. Fitting one number to noise gains 1 / rows.
@@ -73,7 +74,8 @@ class Judge:
     @property
     def harmless_tol(self) -> float:
         """A bound on the engine's error that is far below the errors being compared."""
-        return min(math.sqrt(min(s.unexplained for s in self.scores.values())) / 50, 1e-2)
+        least = min(score.unexplained for score in self.scores.values())
+        return min(math.sqrt(least) / 50, 1e-2) * self.criterion.detail
 
     def margin(self, one: Point, other: Point) -> float:
         """Return the difference in loss that is both small and within the noise."""

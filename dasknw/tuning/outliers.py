@@ -21,7 +21,7 @@ _SQUARABLE = 1e150
 
 def without_outliers(run: Run, options: Regression, sample: Sample) -> tuple[Run, list[str]]:
     """Return the training rows with wild targets made missing, and a notice for each column."""
-    if run.model.variables.classes:
+    if run.model.variables.classes or options.exposure:  # a large count may have a large exposure
         return run, []
     spread, fences, notices = run.model.training.spread, {}, []
     for name, lows, highs in zip(options.target, spread.low, spread.high, strict=True):

@@ -55,7 +55,8 @@ class Sample:
 
 def identifying(variables: Variables, options: Regression) -> tuple[str, ...]:
     """Return the columns that tell rows apart. An ignored feature can only be `forward`'s clock."""
-    used = {*variables.required, *options.target, variables.weight, options.validation_group}
+    used = {*variables.required, *options.target, variables.weight, variables.exposure}
+    used.add(options.validation_group)
     return tuple(n for n in variables.types if n in used or options.validation == "forward")
 
 

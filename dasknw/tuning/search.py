@@ -24,7 +24,8 @@ class Choice:
     options: Regression  # with every "auto" resolved
     bandwidth: dict[str, Width]  # by feature, as a job file would spell it
     neighbors: float | str | None
-    score: float  # the mean squared validation error, or AICc
+    score: float
+    measure: str  # what the score is, such as "Mean squared error"
     validation: str  # loo, copies, aicc, forward or group:<column>
     held_out: int  # rows that the score rests on
     curve: list[dict[str, Any]]  # feature, bandwidth (spelt), value (in base units) and score
@@ -84,6 +85,7 @@ def _choice(run: Run, options: Regression, holdout: Holdout | None) -> Choice:
         bandwidth=space.variables.spelt(chosen),
         neighbors=chosen.neighbors,
         score=score.value,
+        measure=judge.criterion.measure,
         validation=holdout.validation.name,
         held_out=int(holdout.counts.sum()),
         curve=_curve(judge),

@@ -12,6 +12,7 @@ from dasknw.executors.base import Executor, Ref
 from dasknw.model.columns import Columns
 from dasknw.model.features import Feature
 from dasknw.model.fit import Fit
+from dasknw.model.newton import iterates, linked
 from dasknw.model.statistics import Statistic
 from dasknw.options import Regression
 from dasknw.routes.base import (
@@ -25,6 +26,7 @@ from dasknw.routes.base import (
 )
 from dasknw.routes.choice import choose_route
 from dasknw.routes.pairwise import neighbors
+from dasknw.routes.pairwise.passes import with_passes
 from dasknw.routes.partition import Partitioning, partitioning
 from dasknw.routes.quantiles.costs import with_quantiles
 from dasknw.sources.base import Chunk, Source
@@ -226,7 +228,8 @@ def _chosen(works: Sequence[Workload]) -> list[Route]:
     # Narrow windows go first, because wider ones can share their summaries.
     for work in sorted(works, key=lambda work: math.prod(work.fit.encoder.geometry.widths)):
         earlier = list(chosen.values())
-        chosen[work.fit] = with_quantiles(choose_route(work, earlier), work, earlier)
+        route = with_quantiles(choose_route(work, earlier), work, earlier)
+        chosen[work.fit] = with_passes(route, work, earlier)
     return [chosen[work.fit] for work in works]
 
 
@@ -313,7 +316,10 @@ class _Firsts:
 def _query_bytes(fit: Fit, streamed: bool = True) -> int:
     searching = 3 * neighbors.state_size(fit) if streamed else 0
     copies = 1 + 2 * fit.layout.axes * fit.finite_differences
-    return 8 * copies * (12 + fit.layout.keys + len(fit.signature.terms) + searching)
+    summed = len(fit.signature.terms)
+    if iterates(fit.options, fit.encoder.geometry):
+        summed += 2 * len(linked(fit).signature.terms)
+    return 8 * copies * (12 + fit.layout.keys + summed + searching)
 
 
 def _rounded_up(count: int, multiple: int) -> int:

@@ -36,6 +36,7 @@ def task_sizes(plan: Plan, tasks: Counter[str]) -> dict[str, float]:
         "Indexing": reading + building,
         "Finding neighbours": asking,
         "Summing": asking + reading * (not builds),
+        "Maximising": visiting,
         "Finding quantiles": visiting,
         "Finishing": WRITE_NANOSECONDS * width * plan.queries.rows,
     }

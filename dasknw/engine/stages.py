@@ -7,7 +7,7 @@ static: no stage waits for a result, so the same list serves threads, clusters a
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from dasknw.engine import indexes, logs, quantiles
+from dasknw.engine import indexes, likelihood, logs, quantiles
 from dasknw.engine.graph import Graph, accumulate
 from dasknw.engine.nearby import narrowed
 from dasknw.engine.plan import Plan
@@ -226,6 +226,19 @@ def _corrected(
     return Drafts(each, drafts.files_read | sums.files_read)
 
 
+class Maximise(Stage):
+    """Fits a family's slopes by Newton's method, from the constant that has been summed."""
+
+    label = "Maximising"
+
+    def wanted(self, route: Route) -> bool:
+        return bool(route.passes)
+
+    def submit(self, graph: Graph, block: Block) -> Block:
+        drafts = likelihood.maximised(graph, self.label, block.queries, block.drafts)
+        return block._replace(drafts=drafts)
+
+
 class FindQuantiles(Stage):
     """Ranks the rows in each query's window."""
 
@@ -241,7 +254,7 @@ class FindQuantiles(Stage):
         return block._replace(drafts=drafts)
 
 
-STAGES = (FindNeighbors(), Sum(), Recompute(), FindQuantiles())
+STAGES = (FindNeighbors(), Sum(), Recompute(), Maximise(), FindQuantiles())
 
 
 def stages_of(plan: Plan) -> list[Stage]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, ClassVar, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from dasknw.model.encoder import Encoder, Queries
 from dasknw.model.fit import Fit
 from dasknw.model.sums import Sums
 from dasknw.routes.density import DensityEstimate
+
+if TYPE_CHECKING:
+    from dasknw.routes.pairwise.passes import Passes
 
 READ_NANOSECONDS = 4  # for one value of a Parquet file
 CALL_QUERIES = 1000  # that come at a time, if the work is `lasting`
@@ -85,6 +88,7 @@ class Route:
     cost: float = 0.0  # nanoseconds on one core
     reason: str = ""  # why the planner took it
     visits: Visits = field(default=Visits(), kw_only=True)
+    passes: "Passes | None" = field(default=None, kw_only=True)  # the visits of Newton's method
 
     @classmethod
     def serves(cls, fit: Fit) -> bool:
@@ -112,8 +116,9 @@ class Route:
 
     def roughened(self, error_budget: float) -> Self:
         """Return this route for the rough fit, unless it would have to certify that one too."""
-        rough = replace(self, fit=self.fit.roughened(error_budget))
-        return self if rough.needs_certifying else rough
+        own = replace(self, passes=self.passes and self.passes.roughened(error_budget))
+        rough = replace(own, fit=self.fit.roughened(error_budget))
+        return own if rough.needs_certifying else rough
 
     def recompute_radius(self, mass: float) -> float:
         """Return the bandwidths past which no row matters to a recomputed query of this mass."""

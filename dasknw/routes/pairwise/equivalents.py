@@ -18,16 +18,24 @@ from dasknw.simd.compiler import IndexMatrix, Matrix, MatrixIn, borrowing, compi
 
 def serves(signature: KernelSignature) -> bool:
     kernel, layout = signature.named, signature.layout
-    if kernel is None or not kernel.compact or layout.masked:
+    smooth = signature.link and signature.kernel == "gaussian"  # see `links.OverBox.remainder`
+    if kernel is None or not (kernel.compact or smooth) or layout.masked:
         return False
     metric = signature.metric
     euclidean = isinstance(metric, Euclidean) or layout.axes == metric.order == 1
-    fits = 0 < layout.axes == layout.coordinates <= (3 if kernel.even else 1)
+    fits = (
+        0
+        < layout.axes
+        == layout.coordinates
+        <= (1 if not kernel.even else 2 if signature.link else 3)
+    )
     return signature.boundable and euclidean and fits
 
 
 def points_per_axis(signature: KernelSignature) -> int:
     assert signature.named
+    if signature.link:
+        return chebyshev.MOST_ORDER if signature.layout.axes == 1 else 16
     power, terms = signature.named.power, signature.terms
     return 1 + max(power * t.channel.weights + len(t.monomial) - 2 * t.slope for t in terms)
 

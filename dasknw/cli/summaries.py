@@ -13,7 +13,7 @@ def score(record: Facts) -> str:
         f"Scored {record['query_rows']:,} rows in {record['seconds']['total']:.1f} s.",
         {
             "result": record["options"]["output"],
-            "status": _counts(record["status"]),
+            "status": counted(record["status"]),
             **fit_rows(record),
             "route": record["route"],
         },
@@ -58,7 +58,7 @@ def demo(facts: Facts) -> str:
 def fit_rows(facts: Facts) -> dict[str, Any]:
     return {
         "training": f"{facts['train_rows']:,} rows",
-        "skipped": _counts(facts["skipped_rows"], "{name}: {count:,}"),
+        "skipped": counted(facts["skipped_rows"], "{name}: {count:,}"),
         "bandwidth": _widths(facts["bandwidth"]),
         "neighbors": facts["neighbors"],
         # The records of version 0.1.0 have neither of these.
@@ -71,7 +71,7 @@ def table(headline: str, rows: Facts) -> str:
     return "\n".join([headline, *(f"  {name:<10} {text}" for name, text in rows.items() if text)])
 
 
-def _counts(counts: Mapping[str, int], form: str = "{count:,} {name}") -> str:
+def counted(counts: Mapping[str, int], form: str = "{count:,} {name}") -> str:
     return ", ".join(form.format(name=name, count=count) for name, count in counts.items() if count)
 
 

@@ -13,11 +13,13 @@ import numpy as np
 
 from dasknw.model.columns import Columns, numbers
 from dasknw.model.encoder import Encoder, Queries
+from dasknw.model.families import family_of
 from dasknw.model.fit import Fit, exp_degree
 from dasknw.model.sums import SHIFT, Sums, bound_column, sum_column
 from dasknw.model.terms import Term
 
 POSITION = "\0position"  # as a fold, it says that the queries are the training rows, each alone
+STEPS_OF = "\0steps of "  # with a column's name, names whole steps of it, which keep its order
 _MOST_OWN = 8  # times the weight of the other rows. Errors grow by that factor
 _ROUNDING = 4 * np.finfo(float).eps
 
@@ -27,7 +29,9 @@ def subtracting(masked: Fit) -> Fit:
     signature = masked.signature
     if not (signature.boundable and signature.named) or signature.named.pole:
         return masked
-    if masked.finite_differences:
+    # These weigh the rows again, or from another place than their own.
+    newton = family_of(masked.options) and signature.has_slopes
+    if masked.finite_differences or masked.options.quantiles or newton:
         return masked
     layout, budget = replace(masked.layout, folded=False), masked.error_budget / (2 * _MOST_OWN)
     encoder = _Encoder(**_fields(masked.encoder, layout=layout, fold=None), masked=masked.encoder)

@@ -3,6 +3,10 @@
 import numpy as np
 
 CUT_OFF = 6  # median absolute residuals, from which a row weighs nothing
+# E[B e²] / E[B], for standard normal residuals e and their factors B. Weighing by B leaves this
+# share of the variance. By Stein's lemma it is also the share of its true standard error that an
+# M-estimate seems to have if the factors are taken as fixed.
+KEPT_VARIANCE = 0.7756
 
 
 def factor_column(target: str) -> str:

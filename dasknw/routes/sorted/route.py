@@ -12,6 +12,7 @@ import numpy as np
 from dasknw.model.encoder import Queries
 from dasknw.model.fit import Fit
 from dasknw.model.metrics import Euclidean
+from dasknw.model.own_rows import STEPS_OF
 from dasknw.model.sums import Sums
 from dasknw.routes.base import Accumulator, IndexRoute, LogRoute, PairRoute, Route, Workload
 from dasknw.routes.by_label import ByLabel, unlabelled
@@ -46,7 +47,8 @@ class Sorted(IndexRoute):
             return not fit.signature.adaptive and cls.serves(unlabelled(fit))
         signature, layout, variables = fit.signature, fit.layout, fit.variables
         # Whatever weighs a row must be one column, which is then the first of the keys.
-        lines = {*fit.encoder.geometry.features, fit.encoder.recency, variables.clock} - {None}
+        weighing = *fit.encoder.geometry.features, fit.encoder.recency, variables.clock
+        lines = {line.name.removeprefix(STEPS_OF) for line in weighing if line}
         if len(lines) != 1 or layout.coordinates > len(signature.polynomial[:1]) or layout.folded:
             return False
         if not signature.named or not isinstance(variables.metric, Euclidean) or signature.vast:

@@ -1,0 +1,105 @@
+"""A backtest: every training row's held-out prediction, its residual, and the errors in all."""
+
+import datetime as dt
+import logging
+import time
+from collections import Counter
+from contextlib import nullcontext
+from functools import reduce
+from typing import Any
+
+from dasknw.batch.dates import on_date
+from dasknw.batch.inputs import Inputs
+from dasknw.batch.jobs import JobFile, load_job
+from dasknw.batch.parts import PartWriter, checked_names
+from dasknw.batch.publishing import open_publication
+from dasknw.batch.record import FORMAT, Record, as_json, describe_fit, describe_options, versions
+from dasknw.batch.report import write_report
+from dasknw.batch.tuned import tuned
+from dasknw.engine.description import describe
+from dasknw.engine.scoring import execute
+from dasknw.engine.survey import settled
+from dasknw.errors import InputError
+from dasknw.model.results import STATUSES, Presentation, column_name
+from dasknw.model.variables import Variables
+from dasknw.options import Job
+from dasknw.tuning.backtest import plan_backtest, validation_of
+from dasknw.tuning.residuals import Errors, Residuals
+
+log = logging.getLogger("dasknw")
+
+
+def validate(job: JobFile = None, **options: Any) -> Record:
+    """Predict each training row from the rows that `validation` allows it, and return the errors.
+
+    It takes what `score` takes, and needs no `query`. With `output`, it also publishes the rows
+    with their result columns, `residual` and `z_score`.
+    """
+    started, clock = dt.datetime.now(dt.UTC), time.perf_counter()
+    dated = on_date(_own_job(load_job(job, **options), "output" in options))
+    inputs, output = Inputs(dated, keep_all=bool(dated.output)), dated.output
+    if output:
+        _presentation(inputs, inputs.variables)  # names that clash are refused before any work
+    with open_publication(output, dated.storage_options) if output else nullcontext() as place:
+        with inputs.surveyed([place.staging] if place else [], whole=True) as run:
+            write = place and PartWriter(
+                place, inputs.train, _presentation(inputs, run.model.variables)
+            )
+            validation = validation_of(run, dated.regression)
+            regression, tuning, _ = tuned(run, inputs)
+            run = settled(run, regression) if tuning else run
+            z = bool(output or dated.report)
+            work = plan_backtest(run, regression, validation, z)
+            outcome = execute(work, Residuals.of(run, regression, z, write))
+        errors = zip(*(block.errors for block in outcome.values), strict=True)
+        each = [reduce(Errors.merged, own).metrics() for own in errors]
+        _check_judged(dated, validation.name, each)
+        statuses = sum((Counter(block.statuses) for block in outcome.values), Counter[str]())
+        record = {
+            "format": FORMAT,
+            **each[0],
+            **({"targets": dict(zip(dated.target, each, strict=True))} if each[1:] else {}),
+            "validation": validation.name,
+            "options": describe_options(dated),
+            **describe_fit(run.model, regression),
+            "tuning": tuning,
+            "status": {name: statuses[name] for name in STATUSES},
+            "route": describe(work)["route"],
+            "recomputed_queries": outcome.recomputed,
+            "started": started,
+            "finished": dt.datetime.now(dt.UTC),
+            "seconds": {"total": round(time.perf_counter() - clock, 3)},
+            "versions": versions(),
+        }
+        record = as_json(record)
+        if place:
+            record = place.commit([block.written.name for block in outcome.values], record)
+    write_report("validate", inputs, regression, record)
+    return record
+
+
+def _own_job(job: Job, told_where: bool) -> Job:
+    """Leave out the queries, and the place that a job file keeps for their scores."""
+    if job.query and job.output and not told_where:
+        log.info("The job's `output` is for its queries. To write the held-out rows, give another.")
+        job = job.model_copy(update={"output": None})
+    return job.model_copy(update={"query": ()})
+
+
+def _presentation(inputs: Inputs, variables: Variables) -> Presentation:
+    job, shown = inputs.job, Presentation.of_all(inputs.job, variables)
+    for target in () if variables.classes else job.target:
+        _, like_target = shown.columns[column_name("prediction", target, job)]
+        for quantity, kind in (("residual", like_target), ("z_score", "f8")):
+            name = column_name(quantity, target, job)
+            shown.columns[name] = (job.prefix or "") + name, kind
+    return checked_names(shown, inputs.train, "training rows", job.prefix)
+
+
+def _check_judged(job: Job, validation: str, metrics: list[dict[str, Any]]) -> None:
+    for name, found in zip(job.target, metrics, strict=True):
+        if not found["held_out"]:
+            raise InputError(
+                f"No row of {name!r} can be predicted from others under the validation "
+                f"{validation!r}: each is alone in its group or its window. Widen the bandwidth."
+            )

@@ -168,7 +168,8 @@ class Search:
             radius = squared[np.arange(len(k)), k - 1]
             short = np.flatnonzero(radius == np.inf)  # they take all the rows that they can see
             radius[short] = np.nan_to_num(squared[short], posinf=0).max(axis=1)
-            return self._settled(np.ones(len(k), bool), radius, squared[:, 0])
+            least = squared[np.arange(len(k)), self.fit.own_rows(self.queries)[self.queries.live]]
+            return self._settled(np.ones(len(k), bool), radius, least)
 
     def _settled(self, done: np.ndarray, radius: np.ndarray, least: np.ndarray) -> "Search":
         windows, live = self.windows.copy(), self.queries.live
@@ -206,7 +207,8 @@ class Search:
         start = np.where(guessing, np.fmax(start, low), low)
         stop = np.where(guessing, np.fmin(stop, high), high)
         bracket = _aimed(_Bracket(k, low, high, probe, count, slope, start, stop))
-        search = self._settled(done, radius, histograms[:, LEAST])
+        alone = running[each, place] == self.fit.own_rows(self.queries)[self.queries.live]
+        search = self._settled(done, radius, np.where(alone, first, histograms[:, LEAST]))
         return replace(search, bracket=_Bracket(*(field[~done] for field in bracket)))
 
 

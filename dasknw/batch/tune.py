@@ -24,8 +24,7 @@ def tune(job: JobFile = None, **options: Any) -> dict[str, Any]:
     with inputs.surveyed() as run:
         choice = tune_options(run, dated.regression)
         facts = describe_fit(settled(run, choice.options).model, choice.options)
-    found = ("bandwidth", "neighbors", "score", "validation", "held_out", "curve", "notices")
-    facts |= {name: getattr(choice, name) for name in found}
+    facts |= {name: value for name, value in vars(choice).items() if name != "options"}
     seconds = round(time.perf_counter() - started, 3)
     facts = as_json(facts | {"options": describe_options(dated), "seconds": seconds})
     write_report("tune", inputs, choice.options, facts)

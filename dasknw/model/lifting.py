@@ -157,8 +157,8 @@ class _Encoder(Encoder):
     def identity(self) -> tuple:
         return *self._plain.identity, self.layout, self.lifting.centres, self.lifting.widths
 
-    def rows(self, batches: Sequence[Columns], by_column: bool = False) -> np.ndarray:
-        return self.lifting.rows(self._plain.rows(batches, by_column), self.layout)
+    def rows(self, batches: Sequence[Columns]) -> np.ndarray:
+        return self.lifting.rows(self._plain.rows(batches), self.layout)
 
     def queries(self, batches: Sequence[Columns], finite_differences: bool) -> Queries:
         return self.lifting.queries(self._plain.queries(batches, finite_differences))

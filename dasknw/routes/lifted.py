@@ -29,7 +29,7 @@ def priced(route: type[Route], work: Workload, earlier: Sequence[Route]) -> Rout
     inner = route.priced(replace(work, fit=fit, stride=0), earlier)  # and so it is no log
     kind = next(each for base, each in _KINDS.items() if isinstance(inner, base))
     values = work.rows * fit.layout.width + work.queries * len(fit.signature.terms)
-    own = {
+    own: dict[str, Any] = {
         "fit": work.fit,
         "cost": inner.cost + _VALUE * values,
         "inner": inner,

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dasknw.engine.run import Run
@@ -14,6 +14,7 @@ from dasknw.progress.meters import phase
 from dasknw.tuning.climb import climb
 from dasknw.tuning.holdout import Holdout
 from dasknw.tuning.judge import NEGLIGIBLE, Judge
+from dasknw.tuning.rejected import without_rejected
 from dasknw.tuning.space import OCTAVE, Point, spaces
 
 
@@ -40,6 +41,14 @@ def starting_point(run: Run, options: Regression) -> Regression:
 
 def tune_options(run: Run, options: Regression, holdout: Holdout | None = None) -> Choice:
     """Choose what is "auto", or with nothing to choose just score the options as they are."""
+    if options.robust:  # a first choice finds the outliers, and the second is made without them
+        pilot = options
+        if run.model.needs_tuning(options):
+            with phase("Tuning with every row"):
+                pilot = _choice(run, options, holdout).options
+        plain = options.model_copy(update={"robust": 0})
+        choice = tune_options(without_rejected(run, plain, pilot), plain)
+        return replace(choice, options=choice.options.model_copy(update={"robust": options.robust}))
     with phase("Tuning"):
         choice, variables = _choice(run, options, holdout), run.model.variables
     if (

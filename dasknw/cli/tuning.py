@@ -19,9 +19,7 @@ _BAR = 30
 
 
 def summary(facts: Facts) -> str:
-    validation, several = facts["validation"], len(facts["options"]["target"]) > 1
-    measure = "AICc" if validation == "aicc" else "Mean squared error" + " over variance" * several
-    how = _VALIDATIONS.get(validation, "leaving out one group")
+    how = _VALIDATIONS.get(facts["validation"], "leaving out one group")
     lines = [
         f"{name} = {_table(facts[name])}" for name in ("bandwidth", "half_life") if facts[name]
     ]
@@ -31,7 +29,7 @@ def summary(facts: Facts) -> str:
         lines.append(f"degree = {facts['degree']}")
     lines += [
         "",
-        f"# {measure} {float(facts['score']):.6g}, {how}, "
+        f"# {facts['measure']} {float(facts['score']):.6g}, {how}, "
         f"on {facts['held_out']:,} of {facts['train_rows']:,} rows.",
     ]
     for name, points in groupby(facts["curve"], lambda point: point["feature"]):

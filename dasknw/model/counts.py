@@ -26,7 +26,7 @@ def outcome_range(
     dispersion, ends = np.fmax(dispersion, 1), []
     for rate, share in zip(rates, ((1 - level) / 2, (1 + level) / 2), strict=True):
         ratio = np.minimum(dispersion, exposure) * (1 - rate) if family.bounded else dispersion
-        means, ratios = (a.flatten() for a in np.broadcast_arrays(rate * exposure, ratio))
+        means, ratios = (1.0 * a.ravel() for a in np.broadcast_arrays(rate * exposure, ratio))
         _quantiles(means, ratios, share, NormalDist().inv_cdf(share), out := np.empty(len(means)))
         ends.append(np.minimum(out.reshape(rate.shape), family.most * exposure))
     return ends[0], ends[1]

@@ -99,7 +99,10 @@ class Criterion:
         """Return the mean diagonal of each target's hat matrix."""
         holdout, kernel = self.holdout, self.holdout.options.kernel
         peak = evaluate(kernel, [0.0]) if callable(kernel) else 1.0
-        diagonal = np.nan_to_num(holdout.stacked(result, "leverage") * holdout.row_weights * peak)
+        with np.errstate(invalid="ignore"):  # a row without exposure has no share in its own fit
+            diagonal = np.nan_to_num(
+                holdout.stacked(result, "leverage") * holdout.row_weights * peak
+            )
         return (self._counts * diagonal).sum(axis=1)
 
     def _complexity(self, leverage: np.ndarray) -> float:

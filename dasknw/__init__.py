@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from dasknw.batch.score import plan as plan
     from dasknw.batch.score import score as score
     from dasknw.batch.tune import tune as tune
+    from dasknw.batch.validate import validate as validate
     from dasknw.estimator.classifier import KernelClassifier as KernelClassifier
     from dasknw.estimator.old_pickles import load_pickle as load_pickle
     from dasknw.estimator.regressor import KernelRegressor as KernelRegressor
@@ -28,6 +29,7 @@ _HOMES = {
     "read": "dasknw.batch.read",
     "score": "dasknw.batch.score",
     "tune": "dasknw.batch.tune",
+    "validate": "dasknw.batch.validate",
 }
 __all__ = ["DasknwError", "InputError", "errors"]
 __all__ += _HOMES

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dasknw.batch.publishing import Publication, writing
+from dasknw.errors import InputError
 from dasknw.model.results import Presentation, Result
 from dasknw.sources.base import Chunk
 from dasknw.sources.parquet.file_metadata import describe_to_spark
@@ -26,6 +27,28 @@ _PAGES = {"data_page_version": "1.0", "write_page_checksum": True}
 class Part(NamedTuple):
     name: str
     statuses: dict[str, int]
+
+
+def checked_names(
+    shown: Presentation, rows: ParquetSource, called: str, prefix: str | None
+) -> Presentation:
+    """Refuse result columns whose names would clash with one another, or with those of `rows`."""
+    # DuckDB and Spark ignore case, and would take two such columns for one.
+    taken = {name.casefold(): name for name in rows.passthrough_schema.names}
+    added: dict[str, str] = {}
+    for name, _ in shown.columns.values():
+        if (other := added.setdefault(name.casefold(), name)) != name:
+            raise InputError(
+                f"The result columns {other!r} and {name!r} would differ only by case. "
+                "Rename one of those features, targets or labels."
+            )
+        if clash := taken.get(name.casefold()):
+            raise InputError(
+                f"The {called} have a column {clash!r}, and the result would add {name!r}. "
+                f"Set {'another' if prefix else 'a'} `prefix` for the result's columns, "
+                'such as prefix = "nw_", or rename that column.'
+            )
+    return shown
 
 
 class PartWriter:

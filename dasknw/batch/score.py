@@ -9,16 +9,16 @@ from typing import Any
 from dasknw.batch.dates import on_date
 from dasknw.batch.inputs import Inputs
 from dasknw.batch.jobs import JobFile, load_job
-from dasknw.batch.parts import PartWriter
+from dasknw.batch.parts import PartWriter, checked_names
 from dasknw.batch.publishing import open_publication
 from dasknw.batch.record import FORMAT, Record, as_json, describe_fit, describe_options, versions
 from dasknw.batch.report import write_report
 from dasknw.batch.tuned import kept_choice, tuned
 from dasknw.engine.description import describe
 from dasknw.engine.plan import make_plan
+from dasknw.engine.refits import robustly, with_refits
 from dasknw.engine.scoring import execute
 from dasknw.engine.survey import settled
-from dasknw.errors import InputError
 from dasknw.executors.memory import peak_bytes
 from dasknw.model.results import STATUSES, Presentation
 from dasknw.model.variables import Variables
@@ -57,7 +57,7 @@ def plan(job: JobFile = None, **options: Any) -> dict[str, Any]:
             from dasknw.tuning.search import starting_point
 
             regression = starting_point(run, regression)
-        described = describe(make_plan(run, [regression], queries))
+        described = with_refits(run, regression, queries)
     fit = describe_fit(run.model, regression)
     return as_json(described | fit | {"query_rows": queries.rows, "tunes": tunes})
 
@@ -77,6 +77,7 @@ def run_job(job: Job) -> Record:
                 log.warning(notice)
             run = settled(run, regression) if tuning else run
             clock.lap("tune")
+            run = robustly(run, regression)
             work = make_plan(run, [regression], queries)
             outcome = execute(work, PartWriter(publication, queries, shown))
             clock.lap("score")
@@ -122,23 +123,7 @@ def _open(job: Job) -> tuple[Inputs, ParquetSource]:
 
 def _presentation(job: Job, variables: Variables, queries: ParquetSource) -> Presentation:
     """Return the result columns, and refuse those whose names would clash."""
-    # DuckDB and Spark ignore case, and would take two such columns for one.
-    taken = {name.casefold(): name for name in queries.passthrough_schema.names}
-    added: dict[str, str] = {}
-    shown = Presentation.of_all(job, variables)
-    for name, _ in shown.columns.values():
-        if (other := added.setdefault(name.casefold(), name)) != name:
-            raise InputError(
-                f"The result columns {other!r} and {name!r} would differ only by case. "
-                "Rename one of those features, targets or labels."
-            )
-        if clash := taken.get(name.casefold()):
-            raise InputError(
-                f"The queries have a column {clash!r}, and the result would add {name!r}. "
-                f"Set {'another' if job.prefix else 'a'} `prefix` for the result's columns, "
-                'such as prefix = "nw_", or rename that column.'
-            )
-    return shown
+    return checked_names(Presentation.of_all(job, variables), queries, "queries", job.prefix)
 
 
 class _Stopwatch:

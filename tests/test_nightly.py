@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from reads import rows_read
 from support import assert_promise_kept
 
 import dasknw
@@ -173,7 +174,10 @@ def test_workers_share_the_cache(lake, cluster):
     assert lake.score() == 1
 
 
-def test_files_that_share_entries_follow_a_rolling_window(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("route", "expected"), [("cells", [10, 1, 1, 1]), ("direct", [10, 1, 10, 1])]
+)
+def test_files_that_share_entries_follow_a_rolling_window(tmp_path, monkeypatch, route, expected):
     monkeypatch.setattr("dasknw.engine.reuse._SPARE_BYTES", 0)
     monkeypatch.setattr("dasknw.engine.reuse._SAVING", 10**9)  # all new files share one entry
     rng = np.random.default_rng(3)
@@ -187,12 +191,16 @@ def test_files_that_share_entries_follow_a_rolling_window(tmp_path, monkeypatch)
     read = []
     for first, end in [(0, 10), (0, 11), (1, 12), (2, 13)]:
         record = dasknw.score(
-            train=paths[first:end], query=str(tmp_path / "query.parquet"), **places, **options
+            train=paths[first:end],
+            query=str(tmp_path / "query.parquet"),
+            route=route,
+            **places,
+            **options,
         )
         read.append(record["train_files_read"])
         train, result = pd.concat(days[first:end], ignore_index=True), dasknw.read(places["output"])
         assert_promise_kept(result.drop(columns="x"), train, days[0][:20], **options)
-    assert read == [10, 1, 10, 1]
+    assert read == expected
 
 
 def test_an_upgrade_of_any_code_starts_the_cache_afresh(tmp_path, monkeypatch):
@@ -244,3 +252,99 @@ def test_one_large_file_is_shared_out_by_its_queries(tmp_path, monkeypatch):
     assert dasknw.score(**lake.options())["plan"]["blocks"] == 4
     lake.deliver(7)
     assert dasknw.score(**lake.options())["train_files_read"] == 1
+
+
+def size_of(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+@pytest.mark.parametrize("model", [{}, {"degree": 1}, {"by": ["shop"]}, {"target": "wild"}])
+def test_uncertified_queries_read_a_few_leaves_and_no_old_file(tmp_path, monkeypatch, model):
+    monkeypatch.setattr("dasknw.cache.leaves._LEAF_ROWS", 64)
+    rng, model = np.random.default_rng(1), MODEL | {"bandwidth": 0.004} | model
+    days = [pd.DataFrame({"x": rng.random(3000), "y": rng.normal(size=3000)}) for _ in range(3)]
+    (tmp_path / "train").mkdir()
+    for day, rows in enumerate(days):
+        rows["shop"] = rng.choice(["a", "b"], len(rows))
+        rows["wild"] = np.where(abs(rows.x - 0.5) < 0.0005, 9.97e36, rows.y)
+        rows.to_parquet(tmp_path / f"train/{day}.parquet")
+    job = {name: str(tmp_path / name) for name in ("train", "query", "output", "cache")}
+    pd.DataFrame({"x": [0.3], "shop": "a"}).to_parquet(job["query"])
+    dasknw.score(**job, **model, route="cells")
+
+    spans, load = [], store.Cache.load_bytes
+    monkeypatch.setattr(store.Cache, "load_bytes", lambda *a: spans.extend(a[2]) or load(*a))
+    # Summaries that had no room on the first night are made on the second.
+    dasknw.score(**job, **model, route="cells")
+    monkeypatch.setattr("dasknw.engine.reuse._SCORING_SHARE", 100)
+    dasknw.score(**job, **model, route="cells")
+    query = pd.DataFrame({"x": [-0.05, 1.03, 0.55, 0.3, 0.2], "shop": list("abbac")})
+    query.loc[4, "x"] = 0.2 if "degree" in model else 40
+    query.to_parquet(job["query"])
+    spans.clear()
+    with rows_read(tmp_path / "train") as read:
+        record = dasknw.score(**job, **model, route="cells")
+    assert record["recomputed_queries"] >= 2
+    assert (record["train_files_read"], read) == (0, {})
+    assert 0 < sum(end - start for start, end in spans) < 0.45 * 9000 * 14
+    result = dasknw.read(job["output"]).drop(columns=query.columns)
+    assert_promise_kept(result, pd.concat(days, ignore_index=True), query, **model)
+
+
+def test_rides_with_bad_fixes_and_a_report_read_one_file_a_night(tmp_path, caplog):
+    rng, first = np.random.default_rng(2), pd.Timestamp("2026-01-01")
+    model = {"target": "y", "features": ["lat", "lon"], "geo": ["lat", "lon"], "past_only": "time"}
+    model |= {"bandwidth": {"geo": "2km"}, "half_life": {"time": "3d"}}
+    job = {name: str(tmp_path / name) for name in ("train", "query", "output", "cache")}
+
+    def rides(day, count):
+        lat, lon, hours = rng.random((3, count))
+        time = first + pd.to_timedelta((day + hours) * 86400 // 1, "s")
+        place = {"lat": 40.6 + 0.1 * lat, "lon": 0.1 * lon - 74, "time": time}
+        return pd.DataFrame(place | {"y": np.sin(9 * lat) + rng.normal(size=count)})
+
+    days, read = [], []
+    (tmp_path / "train").mkdir()
+    for day in range(8):
+        days.append(rides(day, 4000))
+        days[-1].to_parquet(tmp_path / f"train/{day}.parquet")
+        if day < 4:
+            continue
+        (tmp_path / f"train/{day - 5}.parquet").unlink(missing_ok=True)
+        query = rides(day + 1, 12).drop(columns="y")
+        query.loc[:1, ["lat", "lon"]] = [(40.4, -74), (41.2, -73.5)]
+        query.to_parquet(job["query"])
+        with rows_read(tmp_path / "train") as counts:
+            record = dasknw.score(**job, **model, report=str(tmp_path / f"{day}.html"))
+        read.append(len(counts))
+        assert (record["route"], record["train_files_read"]) == ("cells", len(counts))
+        assert record["recomputed_queries"] >= 2
+        assert (tmp_path / f"{day}.html").exists(), caplog.text
+        assert size_of(tmp_path / "cache") <= size_of(tmp_path / "train")
+        result = dasknw.read(job["output"]).drop(columns=query.columns)
+        assert_promise_kept(result, pd.concat(days[-5:], ignore_index=True), query, **model)
+    assert read == [5, 1, 1, 1]
+
+
+def test_a_damaged_copy_of_the_rows_is_made_again(tmp_path):
+    lake = Lake(tmp_path, "cells")
+    pd.DataFrame({"x": [-3, 4.0]}).to_parquet(tmp_path / "query.parquet")
+    lake.score()
+    cut, flipped, gone, *_ = lake.cache.rglob("*-0.dasknw")
+    cut.write_bytes(cut.read_bytes()[:-8])
+    flipped.write_bytes(bytes(byte ^ 1 for byte in flipped.read_bytes()))
+    gone.unlink()
+    assert [lake.score(), lake.score()] == [3, 0]
+
+
+def test_no_copy_is_larger_than_its_file(tmp_path):
+    train = pd.DataFrame({"x": np.arange(50_000), "y": np.arange(50_000) // 1000})
+    deltas = {"use_dictionary": False, "column_encoding": "DELTA_BINARY_PACKED"}
+    job = {name: str(tmp_path / name) for name in ("train", "query", "output", "cache")}
+    train.to_parquet(job["train"], **deltas)
+    (query := pd.DataFrame({"x": [-90_000, 500]})).to_parquet(job["query"])
+    for _ in range(2):
+        dasknw.score(**job, **MODEL | {"bandwidth": 3000}, route="cells")
+        result = dasknw.read(job["output"]).drop(columns="x")
+        assert_promise_kept(result, train, query, **MODEL | {"bandwidth": 3000})
+        assert not list((tmp_path / "cache").rglob("*-0.dasknw"))

@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from dasknw.cache.leaves import Leaves
 from dasknw.cache.packing import Coding
+from dasknw.model.classes import Distinct
 from dasknw.model.encoding import Encoding
 from dasknw.model.scale import Scale
 from dasknw.model.signature import RowLayout
@@ -28,7 +29,7 @@ ALIGNMENT = 64
 # The dataclasses and named tuples that an entry may hold. Each is rebuilt from its fields in order.
 RECORDS: tuple[type, ...] = (Covariance, Encoding, Scale, Spread, Sums, TrainingStatistics)
 RECORDS += Channel, Decay, Grid, RowLayout, Summary  # of the route "cells"
-RECORDS += Coding, Leaves
+RECORDS += Coding, Distinct, Leaves
 
 # How to build each kind of value from the parts that `_parts` gives.
 _BUILDERS: dict[str, Callable[..., Any]] = {

@@ -33,7 +33,8 @@ def shape_of(fit: Fit) -> Hashable:
 def can_copy(chunk: Chunk, fit: Fit, memory: int) -> bool:
     """A metric that follows the rows' covariance would move every leaf each night."""
     needed = _COPIES * 8 * chunk.rows * len(fit.options.train_columns)
-    return chunk.cacheable and needed <= memory and not fit.variables.metric.whitens
+    stored = {*fit.options.train_columns} >= {*fit.encoder.train_columns}
+    return chunk.cacheable and stored and needed <= memory and not fit.variables.metric.whitens
 
 
 @dataclass(eq=False)

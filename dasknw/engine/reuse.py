@@ -44,6 +44,7 @@ class Reuse:
         table = re.sub(r"\d+", "", chunks[0].origin.partition("=")[0].rpartition("/")[0])
         self._namespace = _digest(code_digest(), settings, table)
         self._copies = _digest(self._namespace, "copies")
+        self.targets: tuple[str, ...] = ()  # once they are known: a new class changes every sum
         self._used: set[str] = set()
         self._warned = self._reporting = False
         self._room: float | None = None  # bytes for summaries
@@ -58,7 +59,7 @@ class Reuse:
         return other
 
     def key(self, *parts: Any) -> str:
-        self._used.add(key := f"{self._namespace}/{_digest(*parts)}")
+        self._used.add(key := f"{self._namespace}/{_digest(self.targets, *parts)}")
         return key
 
     def encoding(self, new: Encoding, training: TrainingStatistics) -> Encoding:

@@ -8,6 +8,7 @@ from itertools import chain
 import numpy as np
 
 from dasknw.cache.store import Cache
+from dasknw.engine.classes import with_classes
 from dasknw.engine.footer_pruning import within_reach
 from dasknw.engine.reuse import Reuse
 from dasknw.engine.run import Run
@@ -46,6 +47,12 @@ def survey(
     chunks, tasks = chunks_for(source, reading_tasks(source, executor), cache is not None)
     if not chunks:
         raise InputError("No training row is left: the data is empty, or `filters` drop every row.")
+    reuse = Reuse(cache, options, chunks) if cache else None
+    if variables.classes and not variables.targets:
+        source = with_classes(source, options, executor, reuse)
+        variables = variables_for(options, source.schema)
+    if reuse:
+        reuse.targets = variables.targets
     near = chunks
     if queries is not None:
         variables.check_queries(queries.schema)
@@ -58,10 +65,9 @@ def survey(
         logging.getLogger("dasknw").warning(
             "The target %r is also a feature, so it predicts itself.", name
         )
-    reuse = Reuse(cache, options, chunks) if cache else None
 
     # Each column of each batch takes some Python, so wide tables need long batches too.
-    width = max(2, len(options.train_columns))
+    width = max(2, len({*options.train_columns, *variables.targets}))
     batch = max(CHUNK_ROWS // width, min(2 * READ_ROWS, executor.memory // (128 * width)), 1024)
 
     columns, cached_rows = options.train_columns, source.rows if reuse else 0

@@ -77,7 +77,7 @@ def encoding_for(variables: Variables, training: TrainingStatistics) -> Encoding
         if feature.ticks_per_second or (large and pa.types.is_integer(variables.types[name])):
             ticks = feature.values(training.sample)[name]
             origins[feature.name] = round(np.median(ticks) / _EXACT_TICKS) * _EXACT_TICKS
-    samples = [numbers(training.sample[name]) for name in variables.targets]
+    samples = [*variables.outcomes(training.sample).values()]
     if variables.exposure:
         samples, _ = as_rates(samples, None, numbers(training.sample[variables.exposure]))
     scale, span = scale_for(spread, samples)

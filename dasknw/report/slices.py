@@ -65,7 +65,7 @@ def slices(run: Run, options: Regression) -> list[Slice]:
     [result] = predict(run, [options], queries)
 
     found = []
-    for target in options.target[:MOST_TARGETS]:
+    for target in run.model.variables.targets[:MOST_TARGETS]:
         start = 0
         for sweep in sweeps:
             shape = [len(axis.values) for axis in sweep]
@@ -118,7 +118,7 @@ def _axes(run: Run, options: Regression, points: int) -> dict[str, Axis]:
     widths, origins = variables.bandwidths(options), run.model.encoding.origins
     numeric = {
         name: (feature, values)
-        for feature in variables.continuous
+        for feature in (*variables.regressors, *variables.continuous)
         for name, values in feature.values(sample, origins.get(feature.name, 0)).items()
     }
     discrete = {feature.name: feature for feature in variables.discrete}
@@ -138,7 +138,7 @@ def _axes(run: Run, options: Regression, points: int) -> dict[str, Axis]:
             feature, values = numeric[name]
             line = _line(feature, values, points)
             stored = _stored(run, feature, np.r_[point[name] - origins.get(feature.name, 0), line])
-            length = float(np.ptp(line)) / feature.raw_unit / (widths[feature.name] or math.inf)
+            length = float(np.ptp(line)) / feature.raw_unit / (widths.get(feature.name) or math.inf)
             axes[name] = Axis(name, stored[1:], stored[:1], True, length, said)
         elif name in labels:
             distinct = 1 - (widths.get(name) or 0)

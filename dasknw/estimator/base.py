@@ -15,6 +15,7 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 
+from dasknw.engine.refits import Factors, held_factors, robustly, with_factors
 from dasknw.engine.run import Run
 from dasknw.engine.serving import LEAST_ROWS, Server
 from dasknw.engine.survey import settled, survey
@@ -72,6 +73,7 @@ class KernelEstimator(BaseEstimator):
         gap: float | str | None = None,
         half_life: Mapping[str, float | str] | None = None,
         family: str | None = None,
+        robust: int = 0,
         exposure: str | None = None,
         interval: float | None = None,
         quantiles: Any = (),
@@ -101,6 +103,7 @@ class KernelEstimator(BaseEstimator):
         self.gap = gap
         self.half_life = half_life
         self.family = family
+        self.robust = robust
         self.exposure = exposure
         self.interval = interval
         self.quantiles = quantiles
@@ -143,6 +146,7 @@ class KernelEstimator(BaseEstimator):
         if columns.labels == columns.names:
             self.feature_names_in_ = np.array(columns.names, object)
         self._run, self._server, self._lazy, self._held = run, Server(), lazy, held
+        self._factors = held_factors(run)
         self._columns, self._targets, self._flat = columns, targets, y.ndim == 1
         self._digest, self._functions = _digest(run.source) if lazy else None, _frozen(options)
         return self
@@ -150,7 +154,8 @@ class KernelEstimator(BaseEstimator):
     @cached_property
     def _run(self) -> Run:
         """A pickle holds no model, so the first use after loading surveys the rows again."""
-        run, _ = self._train(self._lazy, self._held, self._fitted_options(), self._targets.names)
+        options, names = self._fitted_options(), self._targets.names
+        run, _ = self._train(self._lazy, self._held, options, names, self._factors)
         if self._digest is not None and _digest(run.source) != self._digest:
             raise InputError("The training rows differ from those that `fit` read. Fit again.")
         return run
@@ -204,21 +209,28 @@ class KernelEstimator(BaseEstimator):
         return (_remembered if plain else Regression)(**given)
 
     def _train(
-        self, lazy: Tables, held: Columns, options: Regression, targets: list[str]
+        self,
+        lazy: Tables,
+        held: Columns,
+        options: Regression,
+        targets: list[str],
+        factors: Factors | None = None,
     ) -> tuple[Run, Regression]:
+        """`factors` are those of a robust fit, if they are known already."""
         widths = options.bandwidth
         given = (
             len(widths) >= len(options.features) if isinstance(widths, dict) else widths != "auto"
         )
         source: Source = MemorySource(held)
         small = not lazy and given and source.rows < SMALL_ROWS
+        small &= not options.robust or source.rows**2 < SMALL_PAIRS
         with _progress(small or lazy), self._executor(small) as executor:
             if lazy:
                 from dasknw.executors.lazy import Lazy
                 from dasknw.sources.collections import CollectionSource
 
                 executor = Lazy(executor)
-                source = CollectionSource.of_training(lazy, held, executor)
+                source = CollectionSource.of_training(lazy, held, executor, bool(options.robust))
             source = self._with_target(source, options, executor)
             if options.gradient:  # names that clash are refused before any work
                 Presentation.of_all(options, Variables(options, source.schema), targets)
@@ -228,6 +240,7 @@ class KernelEstimator(BaseEstimator):
 
                 options = tune_options(run, options).options
                 run = settled(run, options)
+            run = robustly(run, options) if factors is None else with_factors(run, factors)
         return Run(run.model, run.source, Executor()), options
 
     def _with_target(self, source: Source, options: Regression, executor: Executor) -> Source:
@@ -301,6 +314,7 @@ class KernelEstimator(BaseEstimator):
             self.options_, self._server = Regression(**state["options_"]), Server()
             self._held = {name: unpacked(column) for name, column in state["_held"].items()}
             self._columns, self._targets = Names(*state["_columns"]), Names(*state["_targets"])
+            self._factors = state.get("_factors", {})
             self._functions = _frozen(self.options_) | state["_functions"]
 
     def __sklearn_tags__(self) -> Tags:
@@ -321,7 +335,8 @@ def _frozen(options: Regression) -> dict[str, dict[str, bytes]]:
 
 
 def _digest(collections: Any) -> int:
-    return sum(partition.digest for partition in collections.partitions) % 2**64
+    partitions = getattr(collections, "inner", collections).partitions  # under any factors
+    return sum(partition.digest for partition in partitions) % 2**64
 
 
 def _defaults(names: Any) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from pandas.util import hash_array
 from dasknw.errors import InputError
 from dasknw.executors.base import Executor, Ref
 from dasknw.executors.lazy import Node
-from dasknw.model.columns import Column, Columns, arrow
+from dasknw.model.columns import Column, Columns, arrow, take
 from dasknw.sources.arrays import Picks, take_columns
 from dasknw.sources.base import Chunk, PrecutSource
 from dasknw.sources.frames import Tables, check_lengths
@@ -34,15 +34,19 @@ class PartitionChunk(Partition, Chunk):
     origin: str
     held: MemoryChunk | None = None
     digest: int | None = None  # of a training partition, when the model was fitted
+    ordered: bool = False  # whether rows come in the order of their hashes, and so always in one
 
     def read(self, columns: Sequence[str], rows: int) -> Iterator[Columns]:
         found = self._columns()
-        if self.digest is not None and _digest(found) != self.digest:
-            raise self._changed()
+        if self.digest is not None:
+            if int((hashes := _hashes(found)).sum()) != self.digest:
+                raise self._changed()
+            found = dict(take(found, hashes.argsort())) if self.ordered else found
         return MemoryChunk(found, MemorySource(found).rows, self.origin).read(columns, rows)
 
     def measure(self) -> int:
-        return _digest(self._columns())
+        """Add up a hash of each row, since a shuffle may give the same rows in another order."""
+        return int(_hashes(self._columns()).sum())
 
     def index(self, rows: int) -> pd.Index:
         """Return the labels of these rows: a dataframe's own, or else their numbers."""
@@ -84,15 +88,14 @@ class PartitionChunk(Partition, Chunk):
             ) from None
 
 
-def _digest(columns: Columns) -> int:
-    """Add up a hash of each row, since a shuffle may give the same rows in another order."""
-    rows = np.uint64(0)
+def _hashes(columns: Columns) -> np.ndarray:
+    rows = np.zeros(1, np.uint64)
     for column in columns.values():
         if not isinstance(column, np.ndarray):
             column = np.asarray(arrow(column))
         bits = column.view(np.uint64) if column.dtype == float else hash_array(column)
         rows = hash_array(rows ^ bits)
-    return int(rows.sum())
+    return rows
 
 
 class CollectionSource(PrecutSource):
@@ -104,7 +107,9 @@ class CollectionSource(PrecutSource):
         return _send(chunks, executor)
 
     @classmethod
-    def of_training(cls, tables: Tables, held: Columns, executor: Executor) -> "CollectionSource":
+    def of_training(
+        cls, tables: Tables, held: Columns, executor: Executor, ordered: bool = False
+    ) -> "CollectionSource":
         """Match up the rows of collections and of columns in memory, and note what they hold.
 
         Each pass computes the collections again, and refuses rows that have changed.
@@ -122,7 +127,7 @@ class CollectionSource(PrecutSource):
             chunks += [PartitionChunk(together, picks, schema, rows, 0, f"partition {at}", beside)]
         chunks = [chunk for chunk in chunks if chunk.rows]
         digests = zip(chunks, _apply(PartitionChunk.measure, chunks, executor), strict=True)
-        return cls(schema, [replace(chunk, digest=digest) for chunk, digest in digests])
+        return cls(schema, [replace(c, digest=digest, ordered=ordered) for c, digest in digests])
 
     @classmethod
     def of_queries(cls, table: Any, picks: Picks) -> "CollectionSource":

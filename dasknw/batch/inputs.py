@@ -29,12 +29,13 @@ CALENDAR_PARTS = ("month", "week", "day", "hour", "minute")  # whose folders are
 class Inputs:
     """The job's training rows and any queries, checked as far as footers allow."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, keep_all: bool = False) -> None:
+        """With `keep_all`, the training rows can be written out with all their columns."""
         job.require("train", "target", "features")
         self.job = job
         listing = list_files(job.train, job.storage_options)
         self._open_train = partial(ParquetSource, listing, job.train_columns, filters=job.filters)
-        self.train = self._open_train(numbers=_meant_as_numbers(job))
+        self.train = self._open_train(numbers=_meant_as_numbers(job), keep_all=keep_all)
         self.queries = self._open_queries() if job.query else None
         self.variables = Variables(job.regression, self.train.schema)
         self.variables.bandwidths(job.regression)  # a wrong unit is an error before any work
@@ -52,7 +53,7 @@ class Inputs:
         job, train = self.job, self.train.schema
         listing, numbers = list_files(job.query, job.storage_options), _holding("numbers", train)
         queries = ParquetSource(
-            listing, job.query_columns, keep_all=True, like=train, numbers=numbers
+            listing, job.query_columns, keep_all=True, levels=False, like=train, numbers=numbers
         )
         labels = _holding("text", queries.schema) & numbers
         labels &= {*job.by, *job.categorical, *_calendar_parts(job)}

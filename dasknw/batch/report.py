@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from dasknw.batch.inputs import Inputs
 from dasknw.batch.record import Record
+from dasknw.engine.refits import robustly
 from dasknw.engine.survey import settled
 from dasknw.options import Regression
 from dasknw.report.file import write
@@ -24,7 +25,8 @@ def write_report(command: str, inputs: Inputs, options: Regression, facts: Recor
 
         with inputs.surveyed(whole=True, cached=True) as run:
             run = settled(run, options)
-            drawn = slices(replace(run, reuse=run.reuse and run.reuse.for_report()), options)
+            run = replace(run, reuse=run.reuse and run.reuse.for_report())
+            drawn = slices(robustly(run, options), options)
         write(job.report, job.storage_options, render(command, facts, drawn))
     except Exception as error:
         message = f"The work is done, but the report {job.report} was not written."

@@ -24,6 +24,7 @@ def within_reach(
     roles = options.weight, options.by, options.past_only, options.half_life, options.neighbors
     if (
         any(roles)
+        or options.robust  # every row has a say in the median residual
         or options.exposure
         or variables.discrete
         or not isinstance(variables.metric, Euclidean)

@@ -87,7 +87,7 @@ class ParquetChunk(Chunk):
 
     def read_whole(self) -> Iterator[pa.Table]:
         """Yield every column, in tables of bounded size."""
-        slots, done = self.recipe.whole, 0
+        slots, done, kept = self.recipe.whole, 0, self._kept()
         # Columns of nulls and of partition values take room only once they are built.
         rows = max(1, int(BATCH_BYTES / max(self.row_bytes, 8 * len(slots), 1)))
         stored = [slot for slot in slots if slot.stored]
@@ -103,8 +103,20 @@ class ParquetChunk(Chunk):
                 else self._column(slot, batch)
                 for slot in slots
             ]
+            table = pa.Table.from_arrays(arrays, schema=self.recipe.whole_schema)
+            yield table if kept is None else table.filter(kept.slice(done, len(batch)))
             done += len(batch)
-            yield pa.Table.from_arrays(arrays, schema=self.recipe.whole_schema)
+
+    def _kept(self) -> pa.BooleanArray | None:
+        """Flag the rows that pass the filter, if there is one."""
+        if (wanted := self.recipe.filter) == EVERYTHING:
+            return None
+        slots = [self.recipe.used[name] for name in {each.column for each in wanted.conditions}]
+        values = (
+            {slot.field.name: self._column(slot, batch) for slot in slots}
+            for batch in self._batches(slots, BATCH_BYTES // 64, parks=False)
+        )
+        return pa.concat_arrays([_passing(wanted, each) for each in values])
 
     def _batches(
         self, slots: Sequence[Slot], rows: int, most_bytes: int = 0, parks: bool = True

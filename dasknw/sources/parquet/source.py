@@ -47,6 +47,7 @@ class ParquetSource(Source):
         *,
         filters: Sequence[Any] = (),
         keep_all: bool = False,
+        levels: bool = True,
         like: pa.Schema | None = None,
         numbers: Iterable[str] = (),
     ) -> None:
@@ -84,7 +85,7 @@ class ParquetSource(Source):
             schema = layout.whole_schema(_index_matters(footers))
             notes = [(file.origin, f.metadata) for file, f in zip(files, footers, strict=True)]
             self.passthrough_schema = schema.with_metadata(merged(notes) | (schema.metadata or {}))
-        else:  # only the training rows' levels count
+        if levels:  # only the training rows' levels count
             held = list(zip(files, variants, strict=True))
             fields = [_with_levels(field, layout, held) for field in fields]
         self.schema = pa.schema(fields)
@@ -182,7 +183,9 @@ class _Part:
 
     def __post_init__(self) -> None:
         sizes = np.array(self.footer.group_rows, np.int64)
-        if self.recipe.filter != EVERYTHING:
+        # A range index that is written out counts every row of the file.
+        numbered = self.footer.index and self.footer.index.column in self.recipe.whole_schema.names
+        if self.recipe.filter != EVERYTHING and not numbered:
             sizes *= self.recipe.filter.evaluate(self._may_hold)
         self._sizes = sizes.tolist()  # 0 for a row group that need not be read
         self.rows = sum(self._sizes)

@@ -80,9 +80,9 @@ def _fill(out: Quantities, sums: LocalSums, certify: bool) -> np.ndarray | bool:
     degrees = range(top, -1 if fit.signature.regressors else 0, -1)
     attempts = [(degree, share) for degree in degrees for share in _SINGULAR]
     for attempt, (degree, singular) in enumerate([*attempts, (0, 1.0)]):  # which leaves the mean
-        approximate = (
-            certify and not attempt and bool(fit.error_budget) and not fit.signature.compact
-        )
+        # A compact kernel's sums are exact, unless its regressors have been lifted.
+        inexact = not fit.signature.compact or bool(fit.signature.regressors)
+        approximate = certify and not attempt and bool(fit.error_budget) and inexact
         local = LocalFit(sums, degree, singular, approximate)
         take, whole = waiting, np.array(degree == top and singular < 1)
         if singular < 1:

@@ -12,6 +12,7 @@ import pyarrow as pa
 from numpy.testing import assert_allclose, assert_array_equal
 
 import dasknw
+from dasknw.engine.refits import robustly
 from dasknw.engine.scoring import predict
 from dasknw.engine.survey import survey
 from dasknw.executors.base import Executor
@@ -59,6 +60,7 @@ def prepare(train, query, pieces=3, **options):
     """Return the arguments of `make_plan` and `predict`."""
     options = Regression(**options | {"target": targets_of(options["target"])})
     run = survey(source_of(train, options.train_columns, pieces), options, Crowd())
+    run = robustly(run, options)
     return run, [options], source_of(query, options.query_columns, min(pieces, 2))
 
 

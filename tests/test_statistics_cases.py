@@ -11,6 +11,8 @@ from numpy.testing import assert_allclose
 
 FOLDER = Path(__file__).parents[2] / "shared" / "data" / "statistics"
 CASES = [
+    "cars_robust_lowess",
+    "ethanol_robust_quadratic_2d",
     "faithful_quantiles_constant_knn",
     "mcycle_quantiles_constant_gaussian",
     "mcycle_sandwich_epanechnikov",

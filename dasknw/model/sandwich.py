@@ -11,6 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from dasknw.model.local_fit import LocalFit
+from dasknw.model.robustness import KEPT_VARIANCE
 from dasknw.model.signature import KernelSignature
 from dasknw.model.terms import SQUARED_WEIGHT, Monomial, Term
 
@@ -48,11 +49,12 @@ class Sandwich:
         self.left = 1 - local.solution.trace(self._squares) / sums.mass
         self.left[self.left <= _NO_FREEDOM] = np.nan
         # It turns a sum of squares into a variance, which is exactly 0 for a constant target.
-        self._factor = (sums.high > sums.low) / self.left
+        self._kept = KEPT_VARIANCE if local.fit.encoder.factor else 1.0
+        self._factor = (sums.high > sums.low) / (self.left * self._kept**2)
         total = sums.of(map(Term, layout.of_targets(2)))
         explained = np.einsum("itm,itm->tm", local.solution.coefficients, local.right)
-        residual, self._pooled = np.maximum(total - explained, 0), self._residual_squares(())
-        self.std_dev = self._spread(residual / sums.mass)
+        residual = np.maximum(total - explained, 0)
+        self.std_dev = self._spread(residual / sums.mass) * self._kept**0.5
         if layout.wild:
             self._check(residual, total)
 
@@ -70,6 +72,10 @@ class Sandwich:
             return self.pooled_error(self.gain(influence))
         parts = (influence[i] * influence[j] * each for (i, j), each in self._meat.items())
         return self._spread(sum(parts, np.zeros(1)))
+
+    @cached_property
+    def _pooled(self) -> np.ndarray:
+        return self._residual_squares(())
 
     @cached_property
     def _meat(self) -> dict[tuple[int, int], np.ndarray]:

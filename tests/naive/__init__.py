@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 from scipy import linalg
 
-from naive import bands
+from naive import bands, lowess
 from naive import quantiles as ranks
 
 EARTH_KM = 6371.0088
@@ -211,6 +211,7 @@ class Regression:
     gradient: bool = False
     tol: float = 1e-8
     family: str | None = None
+    robust: int = 0
     singular: float | None = None  # see `least_squares`
 
     def __post_init__(self):
@@ -242,6 +243,9 @@ class Regression:
         if self.metric == "mahalanobis":
             covariance = np.atleast_2d(np.cov([self.x[name] for name in self.axes]))
             self.whitening = np.linalg.inv(np.linalg.cholesky(covariance)).T
+        self.factors = np.ones(len(rows))
+        for _ in range(self.robust):
+            self.factors = lowess.factors(self, rows)
 
     def is_discrete(self, name):
         listed = name in self.categorical or name in self.ordinal
@@ -300,7 +304,8 @@ class Regression:
             log_k = np.where(u == 0, 0, -np.inf)
         elif inverse and self.neighbors:
             log_k[u > 1] = -np.inf
-        logs = prior[rows] + log_k
+        with np.errstate(divide="ignore"):
+            logs = prior[rows] + log_k + np.log(self.factors[rows])
         if not (logs > -np.inf).any():
             return {"status": "unseen_category" if unseen else "no_support", "kernel_mass": 0.0}
 

@@ -5,35 +5,87 @@ from typing import Any
 
 from dasknw.engine.blocks import count_tasks
 from dasknw.engine.plan import Plan
-from dasknw.engine.shares import READ_NANOSECONDS, WRITE_NANOSECONDS
-from dasknw.routes.base import IndexRoute, LogRoute, SummaryRoute
+from dasknw.engine.shares import WRITE_NANOSECONDS
+from dasknw.routes.base import (
+    READ_NANOSECONDS,
+    IndexRoute,
+    LogRoute,
+    PairRoute,
+    Route,
+    SummaryRoute,
+)
 
 
-def describe(plan: Plan) -> dict[str, Any]:
-    main, run, blocks = max(plan.routes, key=lambda route: route.cost), plan.run, len(plan.blocks)
-    summaries = [route for route in plan.routes if isinstance(route, SummaryRoute)]
-    held = max((route.summary_bytes / route.regions for route in summaries), default=0)
-    rows, width = run.source.rows, main.fit.layout.width
-    queries = sum(chunk.rows for block in plan.blocks for chunk in block)
-    indexes = sum(route.index_bytes for route in plan.routes if isinstance(route, IndexRoute))
-    passes = sum(route.regions for route in summaries) or (
-        1 if indexes else 2 if plan.logs else blocks
-    )
-    moving = READ_NANOSECONDS * rows * (1 + passes) + WRITE_NANOSECONDS * queries
-    cost = moving * width + sum(route.cost for route in plan.routes)
-    batch_bytes = min(plan.batch, rows) * 8 * width
+def describe(plan: Plan, reading: float = READ_NANOSECONDS) -> dict[str, Any]:
+    main, shuffle = max(plan.routes, key=lambda route: route.cost), plan.partitioning
     reuse = "the survey of unchanged files"
-    if not (main.fit.neighbors or isinstance(main, IndexRoute | LogRoute)):
-        kept = main in summaries
+    if not (shuffle or main.fit.neighbors or isinstance(main, IndexRoute | LogRoute)):
+        kept = isinstance(main, SummaryRoute)
         reuse = "summaries of unchanged files" if kept else "sums for unchanged queries and files"
+    why = (
+        f"in each partition of a shuffle, which costs {shuffle.cost / 1e9:.2g} s" if shuffle else ""
+    )
     return {
-        "route": main.name,
-        "reason": main.reason,
-        "tasks": count_tasks(plan).total(),
-        "blocks": blocks,
-        "partitions": plan.partitioning
-        and math.ceil(rows * plan.partitioning.copies / plan.partitioning.capacity),
-        "memory_bytes": int(plan.index_bytes + 3 * (held + plan.block_bytes + batch_bytes)),
-        "seconds": cost / 1e9 / run.executor.threads,
-        "reuse": reuse if run.reuse else None,
+        "route": shuffle.route if shuffle else main.name,
+        "reason": f"{why}. Without one, {main.name}: {main.reason}" if shuffle else main.reason,
+        "tasks": _tasks(plan),
+        "blocks": len(plan.blocks),
+        "partitions": _partitions(plan),
+        "memory_bytes": working_bytes(plan),
+        "seconds": seconds(plan, reading),
+        "reuse": reuse if plan.run.reuse else None,
     }
+
+
+def seconds(plan: Plan, reading: float = READ_NANOSECONDS) -> float:
+    """Return how long a pass will take, if one value takes `reading` nanoseconds to read."""
+    run, width = plan.run, max(route.fit.layout.width for route in plan.routes)
+    regions = sum(next(iter(own.values())).regions for own in plan.summaries.values())
+    passes = regions + bool(plan.indexed) + 2 * bool(plan.logs) + _streams(plan)
+    # A route's cost counts what later blocks read, at the usual speed.
+    slower = (reading - READ_NANOSECONDS) * _streams(plan) * (len(plan.blocks) - 1)
+    cost = sum(route.cost for route in plan.routes) + run.source.rows * width * slower
+    if plan.partitioning:
+        cost, passes = plan.partitioning.cost, 2
+    cost += width * (passes * reading * run.source.rows + WRITE_NANOSECONDS * plan.queries.rows)
+    cost += plan.queries.rows * sum(50 + 8 * len(r.fit.signature.terms) for r in plan.routes)
+    tasks, executor = _tasks(plan), run.executor
+    return cost / 1e9 / min(executor.threads, tasks) + tasks * executor.task_seconds
+
+
+def working_bytes(plan: Plan) -> int:
+    """Return the most memory that a pass will add to any one process."""
+    run, threads = plan.run, plan.run.executor.threads_each
+    if plan.partitioning:
+        return int(0.6 * threads * run.executor.memory)
+    summaries = [route for route in plan.routes if isinstance(route, SummaryRoute)]
+    region = max((route.summary_bytes / route.regions for route in summaries), default=0)
+    kept = plan.summary_bytes * plan.keeps_summaries * threads / run.executor.threads
+    batch = min(plan.batch, math.ceil(run.source.rows / threads))
+    streaming = max(_streaming_bytes(route, batch) for route in plan.routes)
+    blocks = min(len(plan.blocks), threads + 1) * plan.block_bytes
+    return int(plan.index_bytes + kept + 1.5 * blocks + threads * (3 * region + streaming))
+
+
+def _streaming_bytes(route: Route, rows: int) -> int:
+    """A batch is read and encoded. Sorting it, and growing a tree on it, take further copies."""
+    rows = route.batch(rows) if isinstance(route, SummaryRoute) else rows
+    sorts = isinstance(route, PairRoute) and (route.grows_trees or route.fit.layout.grouped)
+    return (6 if sorts else 2) * 8 * rows * route.fit.layout.width
+
+
+def _streams(plan: Plan) -> bool:
+    return any(isinstance(route, PairRoute) for route in plan.routes)
+
+
+def _partitions(plan: Plan) -> int | None:
+    if not (shuffle := plan.partitioning):
+        return None
+    fullest = max(plan.run.source.rows * shuffle.copies, plan.queries.rows)
+    return math.ceil(1.2 * fullest / shuffle.capacity)
+
+
+def _tasks(plan: Plan) -> int:
+    if partitions := _partitions(plan):
+        return 3 * (partitions + len(plan.blocks))
+    return count_tasks(plan).total()

@@ -16,8 +16,15 @@ class Executor:
     """Runs each task at once, in the caller's thread: the quickest way for small work."""
 
     threads = 1  # tasks that can run at once
+    task_seconds = 0.0  # that a scheduler spends on each, one at a time
+    start_seconds = 0.0  # that it took to get workers ready
     shuffles = True  # whether `shuffle` works
     shared_memory = 0  # bytes for values that tasks share in this process, beyond their own
+
+    @property
+    def threads_each(self) -> int:
+        """The most tasks that can run at once in one process."""
+        return self.threads
 
     @cached_property
     def memory(self) -> int:

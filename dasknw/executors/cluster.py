@@ -40,6 +40,8 @@ FOLLOWING_SECONDS = 2.0
 class ClusterExecutor(Executor):
     """Runs tasks on the workers of a scheduler, given as a client or as an address."""
 
+    task_seconds, start_seconds = 0.004, 2.0
+
     def __init__(
         self,
         scheduler: str | Client,
@@ -69,6 +71,11 @@ class ClusterExecutor(Executor):
             self._cleanup = cleanup.pop_all()
         self.threads = sum(worker["nthreads"] for worker in workers)
         self.memory = min(map(_memory_per_thread, workers))
+        self._threads_each = max(worker["nthreads"] for worker in workers)
+
+    @property
+    def threads_each(self) -> int:
+        return self._threads_each
 
     def submit(self, function: Callable[..., Any], *args: Any, stage: str = "") -> Ref:
         ticket = next(self._tickets)

@@ -82,4 +82,4 @@ def _squared_distances(metric: Metric, offsets: Iterator[np.ndarray]) -> np.ndar
     if isinstance(metric, Manhattan | Chebyshev):
         combined = np.add if isinstance(metric, Manhattan) else np.maximum
         return reduce(combined, offsets, np.zeros(1)) ** 2
-    return reduce(np.add, map(np.square, offsets), np.zeros(1))
+    return reduce(np.add, map(np.square, offsets), np.zeros(1)) ** metric.order

@@ -11,7 +11,7 @@ import threading
 import warnings
 from contextlib import suppress
 from functools import cache
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numba
 import numpy as np
@@ -36,11 +36,16 @@ _Callback = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_double))
 
 
 def kernel(user: UserFunction, u: Lanes) -> Lanes:
-    return _formula(user, 0)([u])
+    return _form(user, 0).formula([u])
 
 
 def metric(user: UserFunction, query: list[Lanes], row: list[Lanes]) -> Lanes:
-    return _formula(user, len(query))(query + row)
+    return _form(user, len(query)).formula(query + row)
+
+
+def cost(user: UserFunction, size: int) -> float:
+    """Return the nanoseconds for a pair, for a kernel (`size` 0) or a metric on so many axes."""
+    return _form(user, size).cost
 
 
 def raise_failure() -> NoReturn:
@@ -55,21 +60,26 @@ def raise_failure() -> NoReturn:
     ) from error
 
 
+class _Form(NamedTuple):
+    formula: Formula
+    cost: float
+
+
 @cache
-def _formula(user: UserFunction, size: int) -> Formula:
+def _form(user: UserFunction, size: int) -> _Form:
     if isinstance(user, probes.Probed):
         user.verify(size)
     function, interpreted = user.function, _interpreted(user, size)
     expected = probes.values(function, size)
-    for form in (
-        lambda: trace(function.py_func if is_jitted(function) else function, size),
-        lambda: _called(_compiled(function, size, interpreted)),
+    for build, each in (
+        (lambda: trace(function.py_func if is_jitted(function) else function, size), 0.15),
+        (lambda: _called(_compiled(function, size, interpreted)), 6.0 + 3 * size),
     ):
         with suppress(Exception), warnings.catch_warnings(action="ignore"):
-            formula = form()
+            formula = build()
             if np.isfinite(expected).any() and probes.agree(_probed(formula, size), expected, size):
-                return formula
-    return _called(interpreted)
+                return _Form(formula, each)
+    return _Form(_called(interpreted), 5000.0 if size else 1500.0)
 
 
 def _probed(formula: Formula, size: int) -> np.ndarray:

@@ -13,7 +13,7 @@ from dasknw.tuning.space import DROP, OCTAVE, Point, Space
 
 _FEW_ROWS = 1_200  # so few that a candidate costs little more than planning it
 _GROWTH = 16  # each table has at most so many times the rows of the one before
-_HUGE_ROWS = 5_000_000  # from here on, passes are few and stay near the guess
+HUGE_ROWS = 5_000_000  # from here on, passes are few and stay near the guess
 _CLEARLY = 3  # standard errors
 
 
@@ -89,7 +89,7 @@ def _tables(space: Space, holdout: Holdout) -> list[Holdout]:
 
 def _grown(found: Found, table: Holdout, top: bool) -> Found:
     small, space = found.judge, found.judge.space
-    passes = 3 if table.train_rows >= _HUGE_ROWS and top else 10
+    passes = 3 if table.train_rows >= HUGE_ROWS and top else 10
     exact = top and table.complete
     judge = Judge(space, table, exact, not exact, passes, small.harmless_tol)
     guess = space.grown(found.point, table.train_rows / small.holdout.train_rows)
@@ -102,7 +102,7 @@ def _resized(judge: Judge, point: Point) -> Point:
 
 def _refined(found: Found) -> Found:
     judge = found.judge
-    wide = judge.holdout.train_rows < _HUGE_ROWS or judge.holdout.in_memory
+    wide = judge.holdout.train_rows < HUGE_ROWS or judge.holdout.in_memory
     found = found._replace(point=refine(judge, found.point, wide))
     return _simplified(found) if wide else found
 

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from dasknw.engine import scoring
+from dasknw.engine.plan import Plan, make_plan
 from dasknw.engine.run import Run
+from dasknw.engine.scoring import results_of
 from dasknw.executors.base import Executor
 from dasknw.executors.threads import Threads
 from dasknw.model.columns import Columns, numbers, take
@@ -153,26 +153,29 @@ class Holdout:
         sample = self.sample.thinned(rows)
         return Holdout(self.whole, self.options, sample, self.validation, most)
 
-    def predict(self, candidates: Sequence[Regression], **settings: Any) -> list[Result]:
-        """Return each candidate's result columns for the held-out rows, from one pass.
-
-        `settings` go to `make_plan`.
-        """
+    def plan(self, candidates: Sequence[Regression], **settings: Any) -> Plan:
+        """Plan one pass of the held-out rows. `settings` go to `make_plan`."""
         update: dict[str, Any] = {"route": "auto"}  # a forced route may be unable to skip rows
         if self.validation.name == "forward":
             update |= {"past_only": FOLD, "gap": None}
         elif self.validation.name != "aicc" and not self._hides:
             settings["fold"] = FOLD
         candidates = [candidate.model_copy(update=update) for candidate in candidates]
-        run, queries = self.run, MemorySource(self.columns)
+        return make_plan(self.run, candidates, MemorySource(self.columns), **settings)
+
+    def predict(self, candidates: Sequence[Regression], **settings: Any) -> list[Result]:
+        """Return each candidate's result columns for the held-out rows, from one pass."""
+
+        def predict(some: Sequence[Regression]) -> list[Result]:
+            return results_of(self.plan(some, **settings))
+
         with guessed_part(self._share_of_tuning) as meter:
-            if not self.in_memory or self.train_rows * queries.rows < _THREADED_PAIRS:
-                return scoring.predict(run, candidates, queries, **settings)
+            if not self.in_memory or self.train_rows * len(self.counts) < _THREADED_PAIRS:
+                return predict(candidates)
             if meter:
                 meter.task_sizes = {"Judging": 1 / len(candidates)}
             # A thread for each candidate shares out the planning too, which is much of the work.
             with Threads() as threads:
-                predict = partial(scoring.predict, run, queries=queries, **settings)
                 refs = [threads.submit(predict, [each], stage="Judging") for each in candidates]
                 return [result for [result] in threads.gather(refs)]
 

@@ -6,8 +6,9 @@ import numpy as np
 
 from dasknw.model import kernels
 from dasknw.model.fit import Fit
+from dasknw.model.metrics import UserMetric
 from dasknw.routes.base import CALL_QUERIES, Workload
-from dasknw.routes.pairwise import neighbors
+from dasknw.routes.pairwise import functions, neighbors
 from dasknw.simd.lanes import LANES, WIDTH
 
 VECTOR = 0.6 if WIDTH == 8 else 1.0  # the cost of vector arithmetic, beside that with AVX2
@@ -17,7 +18,11 @@ def pair(fit: Fit) -> float:
     """Return the cost of one row for one query."""
     signature, layout = fit.signature, fit.layout
     exponential = (0.1 + 0.03 * signature.exp_degree) * (not signature.compact or layout.masked)
-    unusual = (not signature.boundable) + signature.metric.cost * layout.axes
+    unusual = signature.metric.cost * layout.axes
+    if isinstance(signature.kernel, kernels.UserFunction):
+        unusual += functions.cost(signature.kernel, 0)
+    if isinstance(signature.metric, UserMetric) and signature.metric.probed:
+        unusual += functions.cost(signature.metric.probed, layout.axes)
     plain = 0.15 + 0.1 * layout.boxed + 0.08 * len(signature.terms) + exponential
     if link := signature.link:
         plain += 0.3 + 0.03 * signature.exp_degree + 0.6 * link.bounded
@@ -30,8 +35,9 @@ def pairs(work: Workload) -> float:
 
 
 def handling(work: Workload, indexed: bool = False) -> float:
-    """Return the cost of encoding rows, and of finding any neighbours."""
-    return work.rows * 3.0 * work.fit.layout.width + search(work, indexed)
+    """Return the cost of encoding rows, of sorting them by group, and of finding any neighbours."""
+    grouping = -8 * math.log2(work.density.group_share) if work.fit.layout.grouped else 0
+    return work.rows * (3.0 * work.fit.layout.width + grouping) + search(work, indexed)
 
 
 def search(work: Workload, indexed: bool) -> float:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from dasknw.errors import InputError
 from dasknw.model.fit import Fit
-from dasknw.routes import ROUTES
+from dasknw.routes import ROUTES, lifted
 from dasknw.routes.base import (
     READ_NANOSECONDS,
     IndexRoute,
@@ -24,7 +24,7 @@ _ASKED = "it was asked for"
 def serving_routes(fit: Fit) -> dict[str, type[Route]]:
     """Return the routes that can compute this fit. A forced route must be among them."""
     forced = fit.options.route
-    serving = {name: route for name, route in ROUTES.items() if route.serves(fit)}
+    serving = {name: route for name, route in ROUTES.items() if lifted.serves(route, fit)}
     if forced != "auto" and forced not in serving:
         raise InputError(
             f"The route {forced!r} cannot serve this job. These can: {', '.join(serving)}."
@@ -41,7 +41,9 @@ def choose_route(work: Workload, earlier: Sequence[Route]) -> Route:
         return replace(_priced(serving[forced], work, earlier), reason=_ASKED)
     cacheable = work.cached and any(issubclass(route, SummaryRoute) for route in serving.values())
     if pairs < _OBVIOUS_PAIRS and not cacheable:
-        suited = (route for route in serving.values() if route.suits_small(work))
+        suited = (
+            route for route in serving.values() if route.suits_small(work) and route.serves(fit)
+        )
         return next(suited, serving["direct"])(fit, pairs * pair(fit), "the job is small")
 
     def over_many_nights(route: Route) -> float:
@@ -62,15 +64,15 @@ def choose_route(work: Workload, earlier: Sequence[Route]) -> Route:
 
 def _priced(route: type[Route], work: Workload, earlier: Sequence[Route]) -> Route:
     """Price a route, with the work that each block of queries does again."""
-    whole = route.priced(work, earlier)
+    whole = lifted.priced(route, work, earlier)
     if work.blocks == 1 or not isinstance(whole, PairRoute | SummaryRoute):
         return whole
     block = replace(work, queries=work.queries // work.blocks, blocks=1, index_memory=0, stride=0)
     reading = (work.blocks - 1) * READ_NANOSECONDS * work.rows * work.fit.layout.width
     if isinstance(whole, PairRoute):
-        cost = work.blocks * route.priced(block, earlier).cost + reading
+        cost = work.blocks * lifted.priced(route, block, earlier).cost + reading
     elif whole.summary_bytes < work.threads * work.memory / 2:
-        cost = work.blocks * route.priced(block, [*earlier, whole]).cost
+        cost = work.blocks * lifted.priced(route, block, [*earlier, whole]).cost
     else:
-        cost = work.blocks * route.priced(block, earlier).cost + whole.regions * reading
+        cost = work.blocks * lifted.priced(route, block, earlier).cost + whole.regions * reading
     return replace(whole, cost=max(cost, whole.cost))

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dasknw.model.fit import SLACK
 from dasknw.model.kernels import has_pole
 from dasknw.model.local_fit import LocalFit
 from dasknw.model.metrics import Manhattan
@@ -85,11 +86,16 @@ def _refit(local: LocalFit, basis: list[Monomial], weights: int) -> tuple[np.nda
     """
     sums, own, size = local.sums, local.solution.coefficients, len(basis)
     design = sums.table(basis, Channel(weights)).reshape(size * size, -1)
-    ridges = np.multiply([_RIDGES[len(term)] for term in basis], design[:: size + 1].T).T
-    # Neighbours' offsets may be far below the bounds' scale, but their routes only leave rows out.
-    noisy = local.noisy and not sums.signature.adaptive
-    ridges[1:] += 4 * sums.bounds([Channel(weights)]) + 1e-300 if noisy else 1e-300
-    design[:: size + 1] += ridges
+    diagonal = design[:: size + 1]
+    ridges = diagonal * np.array([[_RIDGES[len(term)]] for term in basis])
+    if local.noisy and not sums.signature.adaptive:  # with neighbours, routes only leave rows out
+        doubt = (
+            4
+            * SLACK ** (sums.signature.order - local.fit.bounded_order)
+            * sums.bounds([Channel(weights)])
+        )
+        np.maximum(ridges[1:], doubt - diagonal[1:], out=ridges[1:])
+    diagonal += ridges + 1e-300
     influence = np.empty((size, design.shape[1]))
     _invert(design, np.empty(size * size * _LANES), influence)
     shrunk, right = ridges * influence, sums.by_target(basis, weights)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 # The relative error of 2^t, by the degree of the polynomial that stands for it.
 EXP_ERRORS = {4: 1e-5, 7: 1.3e-10, 9: 5e-14, 11: 0.0}
+SLACK = 5.0  # see `Fit.bounded_order`
 ROUNDING = 1e-19  # a share of the mass whose loss float64 would not show
 
 
@@ -103,6 +104,18 @@ class Fit:
     @cached_property
     def widths(self) -> np.ndarray:
         return np.array(self.encoder.geometry.widths, float)
+
+    @property
+    def bounded_order(self) -> int:
+        """The highest degree of the monomials that the promise rests on.
+
+        Higher ones serve only `interval`, and may each err `SLACK` times more than the one before.
+        """
+        signature = self.signature
+        if self.layout.wild or not self.options.interval or self.options.tol > 1e-7:
+            return signature.order
+        own = max(2 * signature.degree, 2 * bool(signature.regressors), int(self.options.gradient))
+        return min(own, signature.order)
 
     @property
     def pruning_budget(self) -> float:

@@ -30,6 +30,7 @@ from dasknw.model.results import MISSING_FEATURE, Result, column_name
 from dasknw.model.robustness import bisquare, factor_column
 from dasknw.model.statistics import predictions_only
 from dasknw.options import Regression
+from dasknw.routes.base import READ_NANOSECONDS
 from dasknw.sources.base import Chunk, Source
 from dasknw.sources.edited import Edit, EditedChunk, EditedSource
 from dasknw.sources.memory import MemorySource
@@ -60,14 +61,16 @@ def robustly(run: Run, options: Regression) -> Run:
     return run
 
 
-def with_refits(run: Run, options: Regression, queries: Source) -> dict[str, Any]:
+def with_refits(
+    run: Run, options: Regression, queries: Source, reading: float = READ_NANOSECONDS
+) -> dict[str, Any]:
     """Describe the job's plan, counting the fits at the training rows that `robust` makes first."""
     if not options.robust:
-        return describe(make_plan(run, [options], queries))
+        return describe(make_plan(run, [options], queries), reading)
     weighed = _weighed(run, run.source)
     last, refit = (
-        describe(make_plan(weighed, [options], queries)),
-        describe(_refit(weighed, options)),
+        describe(make_plan(weighed, [options], queries), reading),
+        describe(_refit(weighed, options), reading),
     )
     last |= {name: last[name] + options.robust * refit[name] for name in ("tasks", "seconds")}
     memory = max(last["memory_bytes"], refit["memory_bytes"])

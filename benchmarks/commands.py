@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import harness
 import numpy as np
 import pandas as pd
@@ -34,6 +35,7 @@ OUTPUT = FOLDER / "output"
 QUERIES = 1_000_000  # the number of the first part that holds queries
 CLUSTER = {"workers": 2, "memory_limit": "1GiB"}
 MAP = {"target": "y", "features": names(2), "bandwidth": WORKLOADS["map"].bandwidth}
+_FROM_PICKLE = "import dasknw, pickle, sys; dasknw.score(**pickle.load(open(sys.argv[1], 'rb')))"
 
 
 def parts(count: int, rows: int, features: int = 2, first: int = 0) -> list[str]:
@@ -82,10 +84,13 @@ def toml(value: Any) -> str:
 def score(*, cores: int | None = None, env: dict[str, str] | None = None, **options: Any) -> Run:
     """Run the command, on its first `cores` cores if given, and watch its processes' memory."""
     shutil.rmtree(OUTPUT, ignore_errors=True)
-    job = FOLDER / "job.toml"
-    options["output"] = str(OUTPUT)
-    job.write_text("".join(f"{key} = {toml(value)}\n" for key, value in options.items()))
-    command = [Path(sys.executable).with_name("dasknw"), "score", job]
+    job, options["output"] = FOLDER / "job", str(OUTPUT)
+    if any(map(callable, options.values())):  # a job file cannot hold a function
+        job.write_bytes(cloudpickle.dumps(options))
+        command = [sys.executable, "-c", _FROM_PICKLE, job]
+    else:
+        job.write_text("".join(f"{key} = {toml(value)}\n" for key, value in options.items()))
+        command = [Path(sys.executable).with_name("dasknw"), "score", job]
     peaks: dict[psutil.Process, int] = {}
 
     def look() -> None:

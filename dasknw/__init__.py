@@ -9,8 +9,8 @@ from dasknw.errors import DasknwError, InputError
 if TYPE_CHECKING:
     from dasknw.batch.backfill import backfill as backfill
     from dasknw.batch.diagnose import diagnose as diagnose
+    from dasknw.batch.plan import plan as plan
     from dasknw.batch.read import read as read
-    from dasknw.batch.score import plan as plan
     from dasknw.batch.score import score as score
     from dasknw.batch.tune import tune as tune
     from dasknw.batch.validate import validate as validate
@@ -25,7 +25,7 @@ _HOMES = {
     "backfill": "dasknw.batch.backfill",
     "diagnose": "dasknw.batch.diagnose",
     "load_pickle": "dasknw.estimator.old_pickles",
-    "plan": "dasknw.batch.score",
+    "plan": "dasknw.batch.plan",
     "read": "dasknw.batch.read",
     "score": "dasknw.batch.score",
     "tune": "dasknw.batch.tune",

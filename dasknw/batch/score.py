@@ -13,10 +13,10 @@ from dasknw.batch.parts import PartWriter, checked_names
 from dasknw.batch.publishing import open_publication
 from dasknw.batch.record import FORMAT, Record, as_json, describe_fit, describe_options, versions
 from dasknw.batch.report import write_report
-from dasknw.batch.tuned import kept_choice, tuned
+from dasknw.batch.tuned import tuned
 from dasknw.engine.description import describe
 from dasknw.engine.plan import make_plan
-from dasknw.engine.refits import robustly, with_refits
+from dasknw.engine.refits import robustly
 from dasknw.engine.scoring import execute
 from dasknw.engine.survey import settled
 from dasknw.executors.memory import peak_bytes
@@ -39,39 +39,16 @@ def score(job: JobFile = None, **options: Any) -> Record:
     return run_job(load_job(job, **options))
 
 
-def plan(job: JobFile = None, **options: Any) -> dict[str, Any]:
-    """Check a job and its files, and return its route, tasks, memory and estimated seconds.
-
-    It takes what `score` takes, and neither tunes nor predicts.
-    """
-    dated = on_date(load_job(job, **options))
-    inputs, queries = _open(dated)
-    if dated.output:
-        open_publication(dated.output, dated.storage_options).check()
-    with inputs.surveyed() as run:
-        regression = dated.regression
-        _presentation(dated, run.model.variables, queries)
-        if kept := kept_choice(run, inputs):
-            regression = kept[0]
-        if tunes := run.model.needs_tuning(regression):
-            from dasknw.tuning.search import starting_point
-
-            regression = starting_point(run, regression)
-        described = with_refits(run, regression, queries)
-    fit = describe_fit(run.model, regression)
-    return as_json(described | fit | {"query_rows": queries.rows, "tunes": tunes})
-
-
 def run_job(job: Job) -> Record:
     """Run a job from `load_job`, and return the record of its result."""
     started, clock = dt.datetime.now(dt.UTC), _Stopwatch()
     job.require("train", "query", "output", "target", "features")
     job = on_date(job)
-    inputs, queries = _open(job)
+    inputs, queries = open_inputs(job)
     with open_publication(str(job.output), job.storage_options) as publication:
         with inputs.surveyed([publication.staging]) as run:
             clock.lap("survey")
-            shown = _presentation(job, run.model.variables, queries)  # any classes are known now
+            shown = presentation(job, run.model.variables, queries)  # any classes are known now
             regression, tuning, advice = tuned(run, inputs)
             for notice in advice:
                 log.warning(notice)
@@ -112,16 +89,16 @@ def run_job(job: Job) -> Record:
     return record
 
 
-def _open(job: Job) -> tuple[Inputs, ParquetSource]:
+def open_inputs(job: Job) -> tuple[Inputs, ParquetSource]:
     """Open the inputs, and check the result's names as far as footers allow."""
     job.require("train", "query", "target", "features")
     inputs = Inputs(job)
     assert inputs.queries is not None
-    _presentation(job, inputs.variables, inputs.queries)
+    presentation(job, inputs.variables, inputs.queries)
     return inputs, inputs.queries
 
 
-def _presentation(job: Job, variables: Variables, queries: ParquetSource) -> Presentation:
+def presentation(job: Job, variables: Variables, queries: ParquetSource) -> Presentation:
     """Return the result columns, and refuse those whose names would clash."""
     return checked_names(Presentation.of_all(job, variables), queries, "queries", job.prefix)
 

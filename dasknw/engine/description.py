@@ -22,12 +22,13 @@ def describe(plan: Plan, reading: float = READ_NANOSECONDS) -> dict[str, Any]:
     if not (shuffle or main.fit.neighbors or isinstance(main, IndexRoute | LogRoute)):
         kept = isinstance(main, SummaryRoute)
         reuse = "summaries of unchanged files" if kept else "sums for unchanged queries and files"
-    why = (
-        f"in each partition of a shuffle, which costs {shuffle.cost / 1e9:.2g} s" if shuffle else ""
-    )
+    route, reason = main.name, main.reason
+    if shuffle:
+        reason = f"a shuffle takes {shuffle.cost / 1e9:.2g} s on one core. Else {route}: {reason}"
+        route = shuffle.route
     return {
-        "route": shuffle.route if shuffle else main.name,
-        "reason": f"{why}. Without one, {main.name}: {main.reason}" if shuffle else main.reason,
+        "route": route,
+        "reason": reason,
         "tasks": _tasks(plan),
         "blocks": len(plan.blocks),
         "partitions": _partitions(plan),

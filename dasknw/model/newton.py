@@ -28,6 +28,7 @@ from dasknw.model.terms import Term
 from dasknw.options import Regression
 
 MOST_STEPS = 30  # at one degree. A query that needs more is taken to have no finite maximum
+_ROUGH_STEPS, _ROUGH_BUDGET = 2, 1e-6  # the first steps only come near, so they may skip more rows
 _SINGULAR = (1e-11, 1e-5)  # as in `finish`
 _LIKELIHOOD = Term(likelihood=True)
 _SCALED = "gradient_", "std_error", "leverage"  # columns that the slope of the mean multiplies
@@ -153,6 +154,9 @@ class Newton:
     def __init__(self, fit: Fit, start: Start) -> None:
         family = _family(fit)
         self.fit, self._stepping, self._start = fit, stepping(fit), start
+        self._rough = self._stepping
+        if fit.options.tol and not (fit.signature.compact or fit.rough):
+            self._rough = replace(self._stepping, error_budget=_ROUGH_BUDGET, rough=True)
         self.attempts = [(degree, share) for degree in _degrees(fit) for share in _SINGULAR]
         count, size = len(start.rows), len(fit.signature.basis(fit.signature.degree))
         self._constant = family.link(start.means)
@@ -163,7 +167,7 @@ class Newton:
         self._trial[0] = self._constant
         self._likelihood, self._shift = np.zeros((2, count))
         self._active, self._converged = np.arange(count), np.zeros(count, bool)
-        self._passes, self.maxima = most_passes(fit), list[Maxima]()
+        self._passes, self.maxima = 0, list[Maxima]()
         # Unless a statistic needs more sums, those of the last step give the results.
         self._sums_again = not set(fit.signature.terms) <= set(self._stepping.signature.terms)
 
@@ -181,9 +185,9 @@ class Newton:
         return (fit, Queries(self._rows(at), flags, flags, np.arange(len(at)))) if len(at) else None
 
     def _next(self) -> tuple[Fit, np.ndarray]:
-        if len(self._active) and self._passes > 1:
-            return self._stepping, self._active
-        return self.fit, np.flatnonzero(self._converged)
+        if not len(self._active) or self._passes == most_passes(self.fit) - 1:
+            return self.fit, np.flatnonzero(self._converged)
+        return self._rough if self._passes < _ROUGH_STEPS else self._stepping, self._active
 
     def _rows(self, at: np.ndarray) -> np.ndarray:
         return np.column_stack([self._start.rows[at], self._trial[:, at].T, self._highest[at]])
@@ -199,16 +203,16 @@ class Newton:
             if fit is self.fit:
                 self._finish(at, self._solved(fit, at, values))
             else:
-                going.append(self._step(at, values))
-        self._active, self._passes = np.sort(np.concatenate(going)), self._passes - 1
+                going.append(self._step(at, values, final=fit is self._stepping))
+        self._active, self._passes = np.sort(np.concatenate(going)), self._passes + 1
         self._converged &= fit is not self.fit
 
     def _solved(self, fit: Fit, at: np.ndarray, values: np.ndarray) -> LocalFit:
         degree, singular = self.attempts[self._attempt[at[0]]]
         return LocalFit(WorkingSums(fit, self._rows(at), values), degree, singular, False)
 
-    def _step(self, at: np.ndarray, values: np.ndarray) -> np.ndarray:
-        """Advance queries that are on the same attempt. Return those that go on."""
+    def _step(self, at: np.ndarray, values: np.ndarray, final: bool) -> np.ndarray:
+        """Advance queries that are on one attempt. Return those that go on: all, unless `final`."""
         local, tol = self._solved(self._stepping, at, values), self.fit.options.tol
         sums, solution, first = local.sums, local.solution, self._steps[at] == 0
         trial, size = self._trial[:, at], len(solution.pivots)
@@ -217,11 +221,14 @@ class Newton:
         found[0] += trial[0]
 
         rank = (solution.pivots < np.inf).sum(axis=0)
-        self._rank[at[first]] = rank[first]
-        self._sizes[:size, at[first]] = (solution.lengths / solution.lengths[0])[:, first]
+        self._rank[at] = np.maximum(rank, self._rank[at])
+        sizes = self._sizes[:size, at]
+        sizes = np.where(sizes > 0, sizes, solution.lengths / solution.lengths[0])
+        self._sizes[:size, at] = sizes
         [likelihood], shift = sums.of([_LIKELIHOOD]), values[:, SHIFT]
         before = self._likelihood[at] * np.exp2(self._shift[at] - shift)
-        rose = first | (likelihood >= before - max(tol, 1e-9) * (abs(before) + sums.mass))
+        slack = max(tol, 10 * _ROUGH_BUDGET if self._passes <= _ROUGH_STEPS else 1e-9)
+        rose = first | (likelihood >= before - slack * (abs(before) + sums.mass))
 
         # Sizes are those at the start, since rows that a runaway fit explains lose their weight.
         change = np.einsum("im,im->m", abs(found - trial), self._sizes[:, at])
@@ -229,8 +236,8 @@ class Newton:
         noise = 64 * _EPS * (1 + abs(trial * self._sizes[:, at]).sum(0)) / np.fmin.reduce(shares)
         # The error that a step leaves is about its square.
         enough = np.maximum(np.sqrt(max(tol, 1e-14) * deviation) / 10, np.minimum(noise, 1e-4))
-        ran_away = rose & ((rank < self._rank[at]) | ~np.isfinite(change))
-        still = rose & ~ran_away & (change <= enough)
+        ran_away = rose & (((rank < self._rank[at]) & final) | ~np.isfinite(change))
+        still = rose & ~ran_away & (change <= enough) & final
         steady = solution.rounding(sums.deviation)[0] <= max(tol, 1e-8) * deviation
         if (done := still & steady).any() and not self._sums_again:
             self._finish(at[done], self._solved(self._stepping, at[done], values[done]))
@@ -246,7 +253,8 @@ class Newton:
         self._attempt[at[ran_away]] += len(_SINGULAR) - 1 - self._attempt[at[0]] % len(_SINGULAR)
         again = at[ran_away | (still & ~steady)]
         self._attempt[again] += 1
-        self._steps[again], self._trial[:, again] = 0, 0
+        for state in (self._steps, self._rank, self._trial, self._sizes):
+            state[..., again] = 0
         self._trial[0, again] = self._constant[again]
         return at[~done & (self._attempt[at] < len(self.attempts))]
 

@@ -10,7 +10,8 @@ from functools import reduce
 from typing import NamedTuple
 
 from dasknw.model.kernels import LOG2_E
-from dasknw.model.terms import Channel
+from dasknw.model.signature import KernelSignature
+from dasknw.model.terms import Term
 from dasknw.routes.pairwise.weights import QueryLanes
 from dasknw.simd.lanes import Lanes, Memory, constant
 from dasknw.simd.powers import exp2, log2
@@ -19,21 +20,38 @@ _LARGEST = 690.0  # of η. A kernel that could make up for more has underflowed
 
 
 class Working(NamedTuple):
-    """What one row has for each query. Each has the kernel as a factor, and so stays finite."""
+    """What a row has for each query. The last three include K, which keeps their squares finite."""
 
+    eta: Lanes
     kernel: Lanes
+    mean: Lanes
     variance: Lanes
-    offset: Lanes  # v times the working target, less r
-    likelihood: Lanes  # w (r η - b(η))
+    cumulant: Lanes  # b(η)
 
-    def term(self, bundle: QueryLanes, channels: Memory, channel: Channel) -> Lanes:
-        """Return `(K w v)^weights ((r + offset) / v)^power`, by the binomial theorem."""
-        power, known = channel.power, bundle.layout.channels
+    @classmethod
+    def at(cls, signature: KernelSignature, eta: Lanes, kernel: Lanes) -> "Working":
+        assert signature.link
+        if not signature.link.bounded:
+            mean = kernel * exp2(eta * LOG2_E, signature.exp_degree)
+            return cls(eta, kernel, mean, mean, mean)
+        odds = exp2(abs(eta) * -LOG2_E, signature.exp_degree)  # of the less likely outcome
+        likelier = 1 / (1 + odds)
+        mean = kernel * likelier * (eta > 0).select(1, odds)
+        cumulant = kernel * log2(1 + odds).fma(math.log(2), eta.max(0))
+        return cls(eta, kernel, mean, kernel * likelier * (odds * likelier), cumulant)
+
+    def value(self, bundle: QueryLanes, channels: Memory, term: Term) -> Lanes:
+        """Return `(K w v)^weights target^power`, by the binomial theorem in r."""
+        channel, known = term.channel, bundle.layout.channels
+        power = 1 if term.likelihood else channel.power
         total, *rest = (
             channels.each(known.index(channel._replace(power=lower))) for lower in range(power + 1)
         )
+        if term.likelihood:
+            return self.kernel * rest[0] * self.eta - total * self.cumulant
+        offset = self.variance * (self.eta - bundle.columns[bundle.signature.centres]) - self.mean
         for lower, value in enumerate(rest, 1):
-            total = total.fma(self.offset, value * math.comb(power, lower) * self.kernel**lower)
+            total = total.fma(offset, value * math.comb(power, lower) * self.kernel**lower)
         if channel.per_exposure:  # the variance of a working target is 1 / (E v)
             return total * self.kernel * self.variance
         if (excess := channel.weights - power) < 0:
@@ -41,22 +59,9 @@ class Working(NamedTuple):
         return total * self.variance**excess if excess else total
 
 
-def working(bundle: QueryLanes, row: Memory, kernel: Lanes) -> Working:
-    signature, layout = bundle.signature, bundle.layout
-    assert signature.link
-    eta = _polynomial(bundle, [bundle.along(row, at) for at in range(len(signature.directions))])
-    eta = eta.min(_LARGEST).max(-_LARGEST)
-    if signature.link.bounded:
-        odds = exp2(abs(eta) * -LOG2_E, signature.exp_degree)  # of the less likely outcome
-        likelier = 1 / (1 + odds)
-        mean = kernel * likelier * (eta > 0).select(1, odds)
-        variance = kernel * likelier * (odds * likelier)
-        cumulant = kernel * log2(1 + odds).fma(math.log(2), eta.max(0))
-    else:
-        mean = variance = cumulant = kernel * exp2(eta * LOG2_E, signature.exp_degree)
-    w, events = (row.each(layout.keys + layout.channels.index(Channel(power=p))) for p in (0, 1))
-    rise = eta - bundle.columns[signature.centres]
-    return Working(kernel, variance, variance * rise - mean, kernel * events * eta - w * cumulant)
+def eta_at(bundle: QueryLanes, row: Memory) -> Lanes:
+    offsets = [bundle.along(row, at) for at in range(len(bundle.signature.directions))]
+    return _polynomial(bundle, offsets).min(_LARGEST).max(-_LARGEST)
 
 
 def _polynomial(bundle: QueryLanes, offsets: list[Lanes]) -> Lanes:

@@ -16,9 +16,9 @@ from dasknw.routes.pairwise import costs, equivalents, tree
 from dasknw.routes.pairwise.accumulators import Scan, TreeWalk, leaf_size
 from dasknw.routes.pairwise.tree import Tree
 
-TYPICAL_PASSES = 4.5
-_SMALL_PAIRS = 1e6  # so few that estimating would cost more than a wrong choice
-_STEP = 40  # nanoseconds for each query and term, to solve and to step
+TYPICAL_PASSES = 4
+_SMALL_PAIRS = 2e6  # so few that estimating would cost more than a wrong choice
+_STEP = 60  # nanoseconds for each query and term, to solve and to step
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def with_passes(route: Route, work: Workload, earlier: list[Route]) -> Route:
     if prunes and work.rows * work.queries > _SMALL_PAIRS:
         cost, wholes = min((_walks(work, count, indexed, each), each) for each in ways)
     else:
-        cost, wholes = count * costs.pairs(work) * costs.pair(work.fit), False
+        cost, wholes = count * work.rows * work.queries * costs.pair(work.fit), False
     cost += count * work.queries * _STEP * len(work.fit.signature.terms)
     visits, passes = Visits(size * indexed, cost), Passes(fit, prunes, wholes)
     return replace(route, cost=route.cost + cost, visits=visits, passes=passes)

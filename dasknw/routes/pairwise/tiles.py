@@ -80,10 +80,12 @@ def _linked(bundle: QueryLanes, rows: Memory, count: Index, kernel: list[Memory]
     """Return each field of `links.Working`, for every row."""
     fields = [Memory.scratch(TILE * LANES, zeroed=False) for _ in links.Working._fields]
     with loop(0, count) as row:
-        weight = reduce(Lanes.__mul__, (part[row] for part in kernel))
-        working = links.working(bundle, rows + row * bundle.layout.width, weight)
-        for out, value in zip(fields, working, strict=True):
-            out[row] = value
+        fields[0][row] = links.eta_at(bundle, rows + row * bundle.layout.width)
+    with loop(0, count * LANES, width := LANES * EXP_ROWS) as start:
+        weight = reduce(Lanes.__mul__, (part.load(start, width) for part in kernel))
+        working = links.Working.at(bundle.signature, fields[0].load(start, width), weight)
+        for out, value in zip(fields[1:], working[1:], strict=True):
+            out.store(start, value)
     return fields
 
 
@@ -193,8 +195,7 @@ class _Products:
         channels = self.record + self.channels
         if self.bundle.signature.link:
             working = links.Working(*(part[self.row] for part in self.factors["link"]))
-            value = working.term(self.bundle, channels, term.channel)
-            return working.likelihood if term.likelihood else value, constant(1)
+            return working.value(self.bundle, channels, term), constant(1)
         first, *rest = (
             part[self.row] for part in self.factors["slope" if term.slope else "kernel"]
         )

@@ -70,7 +70,8 @@ class Inputs:
         """Survey the training rows on an executor whose workers must also see `written`.
 
         `whole` keeps the rows that the job's queries cannot reach, and leaves its cache alone
-        unless `cached`.
+        unless `cached`. A command that has something `written` scores the queries, and so may
+        begin to in the same read.
         """
         job, queries = self.job, None if whole else self.queries
         cache = (
@@ -78,11 +79,14 @@ class Inputs:
         )
         small = self.train.rows + (self.queries.rows if self.queries else 0) <= SMALL_ROWS
         paths, options = [*self.files, *written], job.storage_options
+        once = bool(written and queries)
         with (
             show_progress(),
             open_executor(job, paths, options, small) as executor,
         ):
-            yield survey(self.train, job.regression, executor, cache=cache, queries=queries)
+            yield survey(
+                self.train, job.regression, executor, cache=cache, queries=queries, once=once
+            )
 
     def digest(self) -> str:
         """Identify the versions of those files that may hold the job's rows."""

@@ -1,38 +1,33 @@
 """The first pass: check the training rows, and learn what every later pass relies on."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain
 
 import numpy as np
 
 from dasknw.cache.store import Cache
 from dasknw.engine.classes import with_classes
+from dasknw.engine.describing import Describer
 from dasknw.engine.footer_pruning import within_reach
+from dasknw.engine.one_pass import HeadStart, held, survey_and_sum
 from dasknw.engine.reuse import Reuse
 from dasknw.engine.run import Run
 from dasknw.engine.tasks import (
-    CHUNK_ROWS,
-    READ_ROWS,
     Assignment,
     Partial,
-    States,
     assign,
     chunks_for,
     reading_tasks,
 )
 from dasknw.errors import InputError
 from dasknw.executors.base import Executor
-from dasknw.model.columns import Columns
 from dasknw.model.encoding import encoding_for
 from dasknw.model.fitted import Model
-from dasknw.model.training_statistics import TrainingStatistics, describe_rows
+from dasknw.model.training_statistics import TrainingStatistics
 from dasknw.model.variables import Variables, variables_for
 from dasknw.options import Regression
-from dasknw.progress.meters import part, phase
 from dasknw.routes.cells.route import MOST_AXES
-from dasknw.sources.base import Chunk, PrecutSource, Source
+from dasknw.sources.base import PrecutSource, Source
 
 
 def survey(
@@ -42,7 +37,9 @@ def survey(
     *,
     cache: Cache | None = None,
     queries: Source | None = None,
+    once: bool = False,
 ) -> Run:
+    """With `once`, spare the scoring of the queries another read, if it can be: see `one_pass`."""
     variables = variables_for(options, source.schema)
     chunks, tasks = chunks_for(source, reading_tasks(source, executor), cache is not None)
     if not chunks:
@@ -66,43 +63,40 @@ def survey(
             "The target %r is also a feature, so it predicts itself.", name
         )
 
-    # Each column of each batch takes some Python, so wide tables need long batches too.
-    width = max(2, len({*options.train_columns, *variables.targets}))
-    batch = max(CHUNK_ROWS // width, min(2 * READ_ROWS, executor.memory // (128 * width)), 1024)
+    describer = Describer.of(variables, options, executor.memory)
+    if reuse:
+        describer = replace(describer, among=source.rows)
+        if len(near) < len(chunks):  # keep the surveys that a report or a later night needs
+            reuse.keyed(Assignment(source, [(chunk,) for chunk in chunks]), "survey")
+    once = once and not (reuse or options.robust)
 
-    columns, cached_rows = options.train_columns, source.rows if reuse else 0
-    if reuse and len(near) < len(chunks):  # keep the surveys that a report or a later night needs
-        reuse.keyed(Assignment(source, [(chunk,) for chunk in chunks]), "survey")
+    def look(rows: Source) -> tuple[Source, Partial, HeadStart | None]:
+        if once and (in_memory := held(rows, describer, executor)):
+            rows = in_memory
+        elif once and queries and rows is source:
+            return rows, *survey_and_sum(rows, describer, options, executor, queries)
+        units = [(chunk,) for chunk in chunks_for(rows, tasks, reuse is not None)[0]]
+        shares = [reuse.keyed(s, "survey") if reuse else s for s in assign(rows, units, tasks)]
+        return rows, describer.surveyed(shares, executor), None
 
-    def look(some: Sequence[Chunk]) -> Partial:
-        assignments = assign(source, [(chunk,) for chunk in some], tasks)
-        refs = (
-            (reuse.keyed(each, "survey") if reuse else each).submit(
-                executor, "Surveying", None, _describe, variables, columns, batch, cached_rows
-            )
-            for each in assignments
-        )
-        with phase("Surveying") as meter:
-            if meter:
-                meter.task_sizes = {"Surveying": 1 / len(assignments)}
-            return executor.gather([executor.reduce(Partial.merged, refs)])[0]
-
-    seen = look(near)
-    if len(near) < len(chunks) and not _speaks_for_all(seen.states.get(0), options):
-        near, seen = chunks, look(chunks)
+    pruned = len(near) < len(chunks)
+    used, seen, start = look(PrecutSource(source.schema, near) if pruned else source)
+    if pruned and not _speaks_for_all(seen.states.get(0), options):
+        pruned, (used, seen, start) = False, look(source)
     found = _checked(seen.states.get(0), variables)
     rows = found.rows
     variables.check_labels(found.labels, rows)
-    if len(near) < len(chunks):
-        rows, source = source.rows, PrecutSource(source.schema, near)
+    if pruned:
+        rows = source.rows
         # The promise is in deviations of all rows, which are at least this large.
         found = replace(
             found, spread=found.spread._replace(scatter=found.spread.scatter * found.rows / rows)
         )
     encoding = encoding_for(variables, found)
     encoding = reuse.encoding(encoding, found) if reuse else encoding
+    encoding = start.encoding_for(encoding, found) if start else encoding
     model = Model(source.schema, variables, found, encoding, rows)
-    return Run(model, source, executor, reuse, seen.files_read)
+    return Run(model, used, executor, reuse, seen.files_read, start)
 
 
 def settled(run: Run, tuned: Regression) -> Run:
@@ -118,23 +112,6 @@ def _speaks_for_all(near: TrainingStatistics | None, options: Regression) -> boo
     """Say whether rows out of reach can stay unread. They might show a target not to be binary."""
     clips = options.degree or options.regressors
     return near is not None and not near.skipped and not (clips and any(near.binary))
-
-
-def _describe(
-    chunks: Sequence[Chunk], variables: Variables, columns: Sequence[str], rows: int, among: int
-) -> States:
-    """`among` is the rows of all chunks, if each chunk's sample should be just its share."""
-    total = sum(chunk.rows for chunk in chunks) or 1
-
-    def described(batch: Columns, origin: str) -> TrainingStatistics:
-        with part(len(batch[columns[0]]) / total):
-            return describe_rows(variables, batch, origin)
-
-    parts = (described(batch, c.origin) for c in chunks for batch in c.read(columns, rows))
-    if (first := next(parts, None)) is None:
-        return {}
-    found = Executor().reduce(TrainingStatistics.merged, chain([first], parts))
-    return {0: found.thinned(total / among) if among else found}
 
 
 def _checked(found: TrainingStatistics | None, variables: Variables) -> TrainingStatistics:

@@ -8,6 +8,7 @@ import hashlib
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +22,20 @@ from dasknw.model.variables import Variables
 
 Stamp = tuple[tuple[int, ...], str]
 _EXACT_TICKS = 2**53
+
+
+class Labels(NamedTuple):
+    """The labels of each categorical feature, and those of `by`."""
+
+    features: dict[str, pa.Array]
+    groups: pa.Array | None
+
+    def appended(self, more: "Labels") -> "Labels":
+        features = self.features | {
+            name: _appended(self.features.get(name), each) for name, each in more.features.items()
+        }
+        groups = self.groups if more.groups is None else _appended(self.groups, more.groups)
+        return Labels(features, groups)
 
 
 @dataclass(frozen=True)
@@ -40,6 +55,21 @@ class Encoding:
             return training.spread
         group = codes(training.groups, self.groups).astype(np.intp)
         return training.spread.pooled(group, len(self.groups))
+
+    @property
+    def tables(self) -> Labels:
+        return Labels(self.labels, self.groups)
+
+    def grown(self, more: Labels) -> "Encoding":
+        """Give codes to any new labels. New groups take the first group's centres, as a guess."""
+        coded = {name: each for name, each in more.features.items() if name in self.labels}
+        labels, groups = self.tables.appended(Labels(coded, more.groups))
+        found = replace(self, labels=labels, groups=groups)
+        if list(map(len, found._tables)) == list(map(len, self._tables)):
+            return self
+        centres = self.scale.centres
+        added = centres[:, :1].repeat(0 if groups is None else len(groups) - centres.shape[1], 1)
+        return replace(found, scale=self.scale._replace(centres=np.hstack([centres, added])))
 
     @cached_property
     def stamp(self) -> Stamp:
@@ -128,5 +158,5 @@ def _alike(old: Encoding, new: Encoding) -> bool:
     )
 
 
-def _appended(known: pa.Array, more: pa.Array) -> pa.Array:
-    return pa.concat_arrays([known, more]).unique()
+def _appended(known: pa.Array | None, more: pa.Array) -> pa.Array:
+    return (more if known is None else pa.concat_arrays([known, more])).unique()

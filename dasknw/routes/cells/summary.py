@@ -1,6 +1,6 @@
 """Cell summaries: training rows compressed to the moments of the occupied cells of a grid."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -65,6 +65,14 @@ class Summary:
         keys = np.empty((0, len(charts.key_widths(layout, grid))))
         moments = np.empty((0, len(layout.channels) * grid.size))
         return cls(layout, grid, decay, keys, moments, np.empty((layout.width, 0)))
+
+    def recoded(self, recoding: dict[int, np.ndarray]) -> "Summary":
+        """Return it with other codes for its labels: a table for each of some columns of rows."""
+        keys, loose = self.keys.copy(), self.loose.copy()
+        for column, table in recoding.items():
+            for values in (keys[:, charts.label_columns(self.layout).index(column)], loose[column]):
+                values[:] = table[values.astype(np.intp)]
+        return replace(self, keys=keys, loose=loose)
 
     def merged(self, other: "Summary") -> "Summary":
         # Last night's summary only needs rescaling.

@@ -12,6 +12,7 @@ from support import assert_promise_kept
 import dasknw
 from dasknw.engine.plan import make_plan
 from dasknw.engine.scoring import execute
+from dasknw.model.fit import SLACK
 from dasknw.model.sums import MASS, SHIFT, bound_column, sum_column
 from dasknw.model.terms import Channel
 from dasknw.routes.distinct import KeyTable, within
@@ -122,6 +123,7 @@ def test_the_error_bounds_hold_where_errors_cannot_cancel(case, tol):
         column, power = sum_column(fit.signature, term), term.channel.weights
         value = truth[:, column] * 2.0 ** (truth[:, SHIFT] * power)
         bound = found[:, bound_column(fit.signature, Channel(power))]
+        bound = bound * SLACK ** max(len(term.monomial) - fit.bounded_order, 0)
         rounding = 1e-12 * (truth[:, MASS] * 2.0 ** truth[:, SHIFT]) ** power  # of the coordinates
         assert (abs(found[:, column] - value) <= bound + rounding).all(), term
 

@@ -25,7 +25,8 @@ _ZONE_DEGREES, _ZONE_BANDS = 8.0, 64  # at most, in the bands that share a rank 
 
 def problem_of(fit: Fit, grid: Grid) -> operators.Problem:
     kinds = {streams.kind_of(fit.signature, term) for term in fit.signature.terms}
-    return operators.Problem(grid, axes_of(fit), tuple(sorted(kinds)), _horizon(fit))
+    order = fit.bounded_order
+    return operators.Problem(grid, axes_of(fit), tuple(sorted(kinds)), _horizon(fit), order)
 
 
 def recompute_radius(fit: Fit, mass: float) -> float:

@@ -143,7 +143,7 @@ def widest(fit: Fit, order: int, error: float, latitudes: tuple[float, float]) -
     placed = any(axis.latitude for axis in axes)
     for axis, before in zip(axes, (Axis(0), *axes), strict=False):
         radius = max(axis.radius * ring ** (axis.latitude or before.latitude), 1e-6)
-        width = _bandwidths(order, fit.signature.order, radius, error / len(axes)) * axis.bandwidth
+        width = _bandwidths(order, fit.bounded_order, radius, error / len(axes)) * axis.bandwidth
         extent = limit if axis.latitude else axis.period
         count = math.ceil(extent * ring**before.latitude / width) if extent < math.inf else 0
         if axis.latitude and not regional and axis.radius > 2.2:

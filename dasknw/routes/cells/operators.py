@@ -18,6 +18,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.polynomial import chebyshev
 
+from dasknw.model.fit import SLACK
 from dasknw.routes.cells.grid import Axis, Grid, kept, tapers
 
 Kind = tuple[int, tuple[int, ...]]  # a term's power of the kernel, and its degree along each axis
@@ -32,6 +33,12 @@ class Problem(NamedTuple):
     axes: tuple[Axis, ...]
     kinds: tuple[Kind, ...]
     horizon: float  # cells farther away than this are bounded all together
+    bounded_order: int  # as the fit's
+
+    @property
+    def slacks(self) -> np.ndarray:
+        """How many times its bound each kind may err by: (kinds, 1)."""
+        return np.c_[[SLACK ** max(sum(each) - self.bounded_order, 0) for _, each in self.kinds]]
 
     def width(self, axis: int) -> float:
         return self.grid.widths[axis] / self.axes[axis].bandwidth
@@ -201,6 +208,7 @@ def _series_errors(problem: Problem, band: int, rank: int, offsets: list[range])
             np.exp(-power * (g + s * across)) * (a + b * across) ** north * (cosine * along) ** east
         )
         errors = abs(np.tensordot(first, second, (0, 0)) - exact).max(axis=(1, 2, 4))
+        errors /= SLACK ** max(north + east - problem.bounded_order, 0)
         np.maximum(found[power - 1], 4 * errors, out=found[power - 1])  # the probes are sparse
     return found
 
@@ -238,8 +246,8 @@ def zone(problem: Problem, bands: tuple[int, int]) -> Zone | None:
     # Along each axis, the most that each degree adds: (side, kinds, rank, offsets, degrees).
     sizes, peaks, to_series = [], [], _to_series(problem.grid.order + _SPARE)
     owns = [
-        [problem.kinds_along(axis).index(problem.own(axis, kind)) for kind in problem.kinds]
-        for axis in axes
+        [kinds.index(problem.own(axis, kind)) for kind in problem.kinds]
+        for axis, kinds in enumerate(map(problem.kinds_along, axes))
     ]
     for axis, own in enumerate(owns):
         ends = dict.fromkeys(bands if axis in (at, at + 1) else bands[:1])
@@ -283,12 +291,15 @@ def _bounds(
     for each, _ in greatest:
         errors = np.einsum("kri...,kri->kr...", errors, np.broadcast_to(each, errors.shape[:3]))
     errors, depths, shapes = errors + 2e-15 * whole, [], []
+    # K² is narrower, so its series errs far more than the grid aims for, whatever the depth.
+    coarser = np.c_[[(10 * 2 ** (order / 2)) ** (power - 1) for power, _ in problem.kinds]]
+    negligible = problem.grid.error / 100 / whole.shape[1] * problem.slacks * coarser
     for axis, (size, peak, own) in enumerate(zip(sizes, peaks, owns, strict=True)):
         tails = (
             size[..., ::-1].cumsum(axis=-1)[..., ::-1] * (whole / largest[axis])[..., None, None]
         )
         # A distant cell, or a late product, weighs so little that its first degrees are enough.
-        needed = (tails[0, ..., :order] > problem.grid.error / 100 / whole.shape[1]).sum(axis=-1)
+        needed = (tails[0, ..., :order] > negligible[..., None, None]).sum(axis=-1)
         depth = np.zeros((max(own) + 1, *needed.shape[1:]), np.int64)
         np.maximum.at(depth, own, needed)
         depth = depth if size.shape[2] > 1 else depth.max(axis=1, keepdims=True)
@@ -303,7 +314,7 @@ def _bounds(
         mixed = (size[..., :order] / greatest[axis][..., None, :]).max(axis=(0, 4))
         shape = np.maximum(left / left.max(axis=2, keepdims=True), peak / largest[axis][..., None])
         shapes.append(np.maximum(shape, mixed * (len(sizes) > 1)))
-    return depths, errors, shapes
+    return depths, errors / problem.slacks, shapes
 
 
 def _tapered(others: list[np.ndarray]) -> np.ndarray:

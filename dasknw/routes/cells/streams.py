@@ -28,7 +28,7 @@ def links_along(
     """Return the (parent, child, table) of each link, by axis. The last children are the terms."""
     known: list[dict[Hashable, int]] = [{} for _ in problem.axes]
     links: list[dict[tuple[int, int, int], None]] = [{} for _ in problem.axes]
-    latitude = problem.latitude
+    latitude, tables = problem.latitude, list(map(problem.kinds_along, range(len(known))))
     for term in signature.terms:
         kind = kind_of(signature, term)
         for product in range(rank):
@@ -39,7 +39,7 @@ def links_along(
                     (kind[1][: axis + 2], product) if axis == latitude else kind[1][: axis + 1]
                 )
                 child = streams.setdefault((term.channel, degrees), len(streams))
-                table = problem.kinds_along(axis).index(problem.own(axis, kind))
+                table = tables[axis].index(problem.own(axis, kind))
                 table = table * rank + product if axis in (latitude, latitude + 1) else table
                 links[axis][parent, child, table], parent = None, child
     return [sorted(each) for each in links]

@@ -14,7 +14,8 @@ from test_references import CASES, FOLDER, load
 import dasknw
 from dasknw.cli import main
 from dasknw.errors import InputError
-from dasknw.tuning.search import starting_point, tune_options
+from dasknw.tuning.search import tune_options
+from dasknw.tuning.space import spaces
 
 SELECTED = [
     case
@@ -245,7 +246,8 @@ def test_a_validation_that_cannot_work_is_refused(options, message):
 
 def test_the_rule_of_thumb_is_of_the_right_size():
     training, [options], _ = support.prepare(wave(1000), wave(1), target="y", features=["x"])
-    assert starting_point(training, options).bandwidth["x"] == pytest.approx(0.09, rel=0.1)
+    [space] = spaces(training, options, training.model.training.sample)
+    assert space.options(space.start).bandwidth["x"] == pytest.approx(0.09, rel=0.1)
 
 
 def test_the_command_prints_a_line_for_the_job_file(tmp_path, capsys):

@@ -33,12 +33,6 @@ class Choice:
     notices: list[str]
 
 
-def starting_point(run: Run, options: Regression) -> Regression:
-    """Resolve every "auto" by a rule of thumb, without reading any row."""
-    space, *_ = spaces(run, options, run.model.training.sample)
-    return space.options(space.start)
-
-
 def tune_options(run: Run, options: Regression, holdout: Holdout | None = None) -> Choice:
     """Choose what is "auto", or with nothing to choose just score the options as they are."""
     if options.robust:  # a first choice finds the outliers, and the second is made without them

@@ -99,7 +99,7 @@ def plane(fit: Slice) -> Figure:
     )
     for axes, title, values, colours, form in panels:
         axes.set(title=title, xlabel=x_name, facecolor="#f1f5f9")
-        values = np.ma.masked_where(~_supported(fit), values).T
+        values = np.ma.masked_where(~_supported(fit) | np.isnan(values), values).T
         if values.count():
             levels = MaxNLocator(16).tick_values(values.min(), values.max())
             filled = axes.contourf(x, y, values, levels, cmap=colours)

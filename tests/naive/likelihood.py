@@ -37,6 +37,8 @@ def score(train, query, *, target, family, exposure=None, regressors=(), **optio
         tangents, offsets = model.tangents(row, rows), linear[rows] - own
         found = _estimate(model, tangents, offsets, *data) if weights.any() else {}
         slopes = dict(zip(regressors, found.pop("coefficients", ()), strict=False))
+        if slopes:
+            slopes["intercept"] = found["eta"] - np.nansum(own * [*slopes.values()])
         results.append(found | {f"coefficient_{name}": slope for name, slope in slopes.items()})
     return pd.DataFrame(results)
 
@@ -62,6 +64,7 @@ def _estimate(model, tangents, offsets, y, exposure, weights):
         error = np.linalg.norm(design @ bread[0] * weights * (y - exposure * mean(eta)))
         slopes = named[1 + offsets.shape[1] :] * variance(beta[0])
         return {
+            "eta": beta[0],
             "prediction": mean(beta[0]),
             "std_error": error * variance(beta[0]),
             "whole": degree == model.degree and len(kept) == len(named),

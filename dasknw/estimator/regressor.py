@@ -12,6 +12,7 @@ from dasknw.estimator import answers
 from dasknw.estimator.base import KernelEstimator
 from dasknw.executors.base import Executor
 from dasknw.model.columns import numbers, plain, sort_of
+from dasknw.model.families import as_rates
 from dasknw.model.results import Presentation
 from dasknw.model.statistics import predictions_only
 from dasknw.options import Regression
@@ -62,7 +63,8 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return R², averaged over the targets.
 
-        Rows without a target are left out, and those without a prediction get the mean.
+        Rows without a target are left out, and those without a prediction get the mean. With an
+        `exposure`, which `X` must then hold, it compares rates and weighs them by that.
         """
         from sklearn.metrics import r2_score
 
@@ -76,14 +78,18 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):
         predictions, y, sample_weight = frames.computed(tables)
         weights = np.ones(len(y)) if sample_weight is None else np.asarray(sample_weight, float)
         frames.check_lengths([len(predictions), len(y), len(weights)])
-        scores = []
+        exposure, scores = np.ones(1), []
+        if options.exposure:
+            [X] = frames.computed([X])
+            held = frames.picked([(X, self._columns.locate([options.exposure], X, "X"))])
+            exposure = numbers(held[options.exposure])
         for at, column in enumerate(frames.picked([(y, picks)]).values()):
             [estimates] = frames.picked([(predictions, {"y": at})]).values()
-            actual, predicted = numbers(column), numbers(estimates)
-            known = np.isfinite(actual) & np.isfinite(weights)
-            mean = np.average(actual[known], weights=weights[known])
+            [actual], shares = as_rates([numbers(column)], weights, exposure)
+            predicted, known = numbers(estimates), np.isfinite(actual) & np.isfinite(shares)
+            mean = np.average(actual[known], weights=shares[known])
             filled = np.nan_to_num(predicted[known], nan=mean)
-            scores.append(r2_score(actual[known], filled, sample_weight=weights[known]))
+            scores.append(r2_score(actual[known], filled, sample_weight=shares[known]))
         return float(np.mean(scores))
 
     def _with_target(self, source: Source, options: Regression, executor: Executor) -> Source:

@@ -46,7 +46,10 @@ class Coefficients(Statistic):
         """Along a feature that is also a regressor, the curve rises by the coefficient too."""
         for each in fit.encoder.geometry.regressors:
             if (name := f"gradient_{each.name}") in found:
-                found = found | {name: found[name] + found[f"coefficient_{each.name}"]}
+                slope = found[f"coefficient_{each.name}"]
+                if family := fit.variables.family:  # whose coefficients are on the link's scale
+                    slope = slope * family.variance(found["prediction"])
+                found = found | {name: found[name] + slope}
         return found
 
 

@@ -15,7 +15,7 @@ from dasknw.batch.record import FORMAT, Record, as_json, describe_fit, describe_
 from dasknw.batch.report import write_report
 from dasknw.batch.tuned import tuned
 from dasknw.engine.description import describe
-from dasknw.engine.plan import make_plan
+from dasknw.engine.one_pass import planned
 from dasknw.engine.refits import robustly
 from dasknw.engine.scoring import execute
 from dasknw.engine.survey import settled
@@ -55,7 +55,7 @@ def run_job(job: Job) -> Record:
             run = settled(run, regression) if tuning else run
             clock.lap("tune")
             run = robustly(run, regression)
-            work = make_plan(run, [regression], queries)
+            work = planned(run, regression, queries)
             outcome = execute(work, PartWriter(publication, queries, shown))
             clock.lap("score")
             workers_peaks = run.executor.peak_memory()

@@ -19,7 +19,8 @@ class Graph:
         self.plan, self.executor, self.submit = plan, executor, executor.submit
         self.routes = executor.share(plan.routes)
         self._assignments: dict[tuple, list[Assignment]] = {}
-        self.kept = {} if plan.kept is None else plan.kept  # results that later blocks use again
+        # Results that later blocks use again.
+        self.kept = dict(plan.ahead or ()) if plan.kept is None else plan.kept
 
     def assignments(self, tasks: int, entry_bytes: float | None = None) -> list[Assignment]:
         if (key := (tasks, entry_bytes)) not in self._assignments:

@@ -58,6 +58,7 @@ class Plan:
     block_bytes: int
     kept: dict[Hashable, Ref] | None = None  # summaries and indexes that outlast this pass
     partitioning: Partitioning | None = None  # if rows and queries are shuffled to meet
+    ahead: dict[Hashable, Ref] | None = None  # summaries, or "pairs", from the survey's own read
 
     @cached_property
     def summaries(self) -> dict[Hashable, dict[int, SummaryRoute]]:

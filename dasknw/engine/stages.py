@@ -104,6 +104,8 @@ class Sum(Stage):
         return block._replace(drafts=graph.submit(_draft, graph.routes, block.queries, sums))
 
     def _pairs(self, graph: Graph, block: Block) -> Iterator[Ref]:
+        if "pairs" in graph.kept:
+            return iter([graph.kept["pairs"]])
         plan, reuse = graph.plan, graph.plan.run.reuse
         routes = {at: route for at, route in enumerate(plan.routes) if isinstance(route, PairRoute)}
         shares = graph.assignments(plan.pair_tasks) if routes else []

@@ -247,6 +247,7 @@ def scheduled(run: Run, queries: Source, routes: list[Route], sizes: Sequence[in
         count = max(count, math.ceil(min(queries.rows, rows) / max(strides)))  # they repeat no work
     parts = max((r.regions * r.slabs for r in routes if isinstance(r, SummaryRoute)), default=0)
     slabbed = all(isinstance(route, IndexRoute) and not route.whole_blocks for route in routes)
+    slabbed |= any(route.visits.cells for route in routes)  # each block would sum them all
     if shared and not (cached or slabbed) and (parts or 4 * queries.rows > rows):
         busy = min(math.ceil(executor.threads / (parts or 1)), 1 + queries.rows // _LEAST_QUERIES)
         count = _rounded_up(count, busy)

@@ -77,6 +77,8 @@ class Visits:
 
     index_bytes: float = 0.0  # for a tree over all the rows, or 0 if they stream by
     cost: float = field(default=0.0, compare=False)  # the part of the route's that is theirs
+    cells: int = field(default=0, compare=False)  # of queries that may share their rows' moments
+    samplers: tuple[Any, ...] = ()  # they draw the rows that stand for all in wide windows
 
 
 @dataclass(frozen=True, eq=False)

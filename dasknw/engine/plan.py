@@ -24,11 +24,9 @@ from dasknw.routes.base import (
     SummaryRoute,
     Workload,
 )
-from dasknw.routes.choice import choose_route
+from dasknw.routes.choice import with_visits
 from dasknw.routes.pairwise import neighbors
-from dasknw.routes.pairwise.passes import with_passes
 from dasknw.routes.partition import Partitioning, partitioning
-from dasknw.routes.quantiles.costs import with_quantiles
 from dasknw.sources.base import Chunk, Source
 from dasknw.sources.memory import MemorySource
 from dasknw.sources.ranges import starts_from
@@ -228,9 +226,7 @@ def _chosen(works: Sequence[Workload]) -> list[Route]:
     chosen: dict[Fit, Route] = {}
     # Narrow windows go first, because wider ones can share their summaries.
     for work in sorted(works, key=lambda work: math.prod(work.fit.encoder.geometry.widths)):
-        earlier = list(chosen.values())
-        route = with_quantiles(choose_route(work, earlier), work, earlier)
-        chosen[work.fit] = with_passes(route, work, earlier)
+        chosen[work.fit] = with_visits(work, list(chosen.values()))
     return [chosen[work.fit] for work in works]
 
 

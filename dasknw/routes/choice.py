@@ -15,6 +15,8 @@ from dasknw.routes.base import (
     Workload,
 )
 from dasknw.routes.pairwise.costs import pair
+from dasknw.routes.pairwise.passes import with_passes
+from dasknw.routes.quantiles.costs import with_quantiles
 
 _OBVIOUS_PAIRS = 1e7  # so few that estimating would cost more than a wrong choice
 _TINY = 2.5e5  # nanoseconds for every pair, of which preparing any other route would take most
@@ -30,6 +32,11 @@ def serving_routes(fit: Fit) -> dict[str, type[Route]]:
             f"The route {forced!r} cannot serve this job. These can: {', '.join(serving)}."
         )
     return serving
+
+
+def with_visits(work: Workload, earlier: list[Route]) -> Route:
+    """Choose the fit's route, and add any stage that visits the rows after its sums."""
+    return with_passes(with_quantiles(choose_route(work, earlier), work, earlier), work, earlier)
 
 
 def choose_route(work: Workload, earlier: Sequence[Route]) -> Route:

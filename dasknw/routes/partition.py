@@ -16,7 +16,7 @@ from dasknw.model.columns import Columns
 from dasknw.model.fit import ROUNDING, Fit
 from dasknw.model.metrics import Chebyshev, Euclidean, Manhattan, Minkowski
 from dasknw.routes.base import Workload
-from dasknw.routes.choice import choose_route
+from dasknw.routes.choice import with_visits
 
 _GROUP, _LOT, _AXES = 0, 1, 2  # the columns of points. Lots share out queries that lie together
 _MOST_COPIES = 12  # of a row, beyond which halos cost more than they save
@@ -49,7 +49,8 @@ def partitioning(work: Workload, capacity: int) -> Partitioning:
     served = copies <= _MOST_COPIES
     rows = 1 - divided + divided * np.where(served, copies, 0).mean()
     roomy = replace(work, threads=1, cached=False, memory=1 << 60, index_memory=1 << 60, blocks=1)
-    route = choose_route(replace(roomy, rows=math.ceil(work.rows * max(rows, 1))), ())
+    roomy = replace(roomy, rows=math.ceil(work.rows * max(rows, 1)))
+    route = with_visits(roomy, [])
     strays = divided * (1 - served.mean())
     return Partitioning(capacity, route.cost, rows, strays, dimension, route.name)
 

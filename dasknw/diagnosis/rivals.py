@@ -22,10 +22,11 @@ _AMPLE_ROWS = 50  # for each coefficient: then leaving one row out hardly moves 
 
 
 def _plain(options: Regression) -> dict[str, Any]:
-    """Return the options that give Euclidean distances, and no weight to recency."""
+    """Return the options that give Euclidean distances, no regressors and no weight to recency."""
     return {
         "metric": "euclidean",
         "p": None,
+        "regressors": (),
         "half_life": dict.fromkeys(options.half_life, math.inf),
     }
 
@@ -85,7 +86,7 @@ def gives_bandwidths(trial: Trial) -> bool:
 
 
 def plane_and_mean(trial: Trial) -> tuple[np.ndarray, np.ndarray]:
-    """Return least squares on the continuous columns, and the mean: (targets, held-out rows).
+    """Return least squares, with any regressors, and the mean: (targets, held-out rows).
 
     Rows that are predicted from the same training rows share a plane. So only one of them is
     asked, and its slopes serve the others.
@@ -98,14 +99,17 @@ def plane_and_mean(trial: Trial) -> tuple[np.ndarray, np.ndarray]:
     flat = options.model_copy(
         update=(roles if columns else {})
         | _plain(options)
-        | {"kernel": "gaussian", "neighbors": None, "degree": 0, "family": "gaussian"}
+        | {"kernel": "gaussian", "neighbors": None, "degree": 0}
+        | ({} if trial.variables.classes else {"family": "gaussian"})
     )
     names = columns or [feature.name for feature in trial.variables.features]
     mean = flat.model_copy(update={"bandwidth": dict.fromkeys(names, math.inf)})
     plane = mean.model_copy(update={"degree": 1, "gradient": True}) if columns else mean
+    regressors = tuple(name for name in options.regressors if name not in columns)
+    plane = plane.model_copy(update={"regressors": regressors})
 
-    values = _values(trial, columns)
-    coefficients = len(columns) + 1
+    values = _values(trial, columns + regressors)
+    coefficients = len(values) + 1
     shared = (
         trial.holdout.validation.name in ("loo", "copies")
         and trial.group_rows >= _AMPLE_ROWS * coefficients
@@ -114,7 +118,8 @@ def plane_and_mean(trial: Trial) -> tuple[np.ndarray, np.ndarray]:
     planes, means = trial.predict([plane, mean], asked)
     linear, constant = (trial.stacked(result)[:, twin] for result in (planes, means))
     for name, column in values.items():
-        slopes = np.nan_to_num(trial.stacked(planes, f"gradient_{name}"))
+        slope = f"gradient_{name}" if name in columns else f"coefficient_{name}"
+        slopes = np.nan_to_num(trial.stacked(planes, slope))
         linear = linear + slopes[:, twin] * (column - column[asked][twin])
     if shared:
         # A row then had a say in its own fit. Its average leverage undoes that.
@@ -138,7 +143,7 @@ def _independent(sample: dict[str, np.ndarray]) -> tuple[str, ...]:
 
 def _values(trial: Trial, names: tuple[str, ...]) -> dict[str, np.ndarray]:
     """Return these columns of the held-out rows, in the units of their slopes, and in UTC."""
-    continuous = trial.variables.continuous
+    continuous = *trial.variables.continuous, *trial.variables.regressors
     features = (replace(f, zone="") if isinstance(f, Time) else f for f in continuous)
     return {
         name: values / feature.slope_unit

@@ -31,7 +31,8 @@ def plan(facts: Facts) -> str:
         "reuse": facts["reuse"],
     }
     if facts["tunes"]:
-        rows["tuning"] = "a run tunes first; this plan uses a rule of thumb and omits that time"
+        share = _duration(facts["tuning_seconds"])
+        rows["tuning"] = f"about {share} of that time. The windows above are a first guess"
     return table("The job and its files are in order.", rows)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -77,6 +78,20 @@ def slices(run: Run, options: Regression) -> list[Slice]:
             moved = {axis.name for axis in sweep}
             held = {name: a.said or a.held[0] for name, a in axes.items() if name not in moved}
             found.append(Slice(target, sweep, columns, held, level))
+    return found + _coefficients(found, options)
+
+
+def _coefficients(fits: list[Slice], options: Regression) -> list[Slice]:
+    """Return each regressor's coefficient, along the first picture in which only features move."""
+    suited = (fit for fit in fits if all(axis.name in options.features for axis in fit.axes))
+    if not (fit := next(suited, None)):
+        return []
+    found, multiple = [], NormalDist().inv_cdf((1 + fit.level) / 2)
+    for name in options.regressors[:MOST_LINES]:
+        values = fit.columns[f"coefficient_{name}"]
+        margin = multiple * fit.columns[f"coefficient_error_{name}"]
+        drawn = {"prediction": values, "lower": values - margin, "upper": values + margin}
+        found.append(replace(fit, target=f"coefficient_{name}", columns=fit.columns | drawn))
     return found
 
 

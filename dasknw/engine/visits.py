@@ -6,51 +6,77 @@ from dataclasses import replace
 
 import numpy as np
 
-from dasknw.engine.graph import Graph, accumulate
+from dasknw.engine.graph import Graph
 from dasknw.engine.indexes import Pieces
-from dasknw.engine.plan import LEAST_SLAB, SHARED_SECONDS
-from dasknw.engine.tasks import Partial, States
+from dasknw.engine.plan import LEAST_SLAB, SHARED_SECONDS, Plan
+from dasknw.engine.tasks import Partial, States, batches
 from dasknw.executors.base import Ref
 from dasknw.model.encoder import Queries
 from dasknw.model.fit import Fit
+from dasknw.progress.meters import check_stopped
 from dasknw.routes.base import Route
 from dasknw.routes.pairwise.pairs import grown, plain_fit
 from dasknw.routes.pairwise.tree import Tree
 from dasknw.sources.base import Chunk
 
 Question = Callable[[Fit, Tree, Queries], np.ndarray]  # it gives a row for each query
+Sampler = Callable[[Fit, np.ndarray], np.ndarray]
 _TASK_SECONDS = 4.0
 
 
-def answers(graph: Graph, label: str, at: int, question: Question, asked: Ref) -> Ref:
-    """Return a `Partial` with the answers of each slab of the live queries, in their order."""
-    plan = graph.plan
-    if ("rows", at) not in graph.kept:
-        shares = graph.assignments(plan.summary_tasks(1))
-        batches = graph.merged(graph.tasks("Indexing", shares, _encode, at))
-        graph.kept["rows", at] = graph.submit(_index, graph.routes, at, batches)
-    seconds = plan.routes[at].visits.cost / 1e9 / len(plan.blocks)
-    shared = min(seconds / SHARED_SECONDS / 5, 8 * plan.run.executor.threads)
-    most = plan.queries.rows / len(plan.blocks) / LEAST_SLAB
-    count = math.ceil(min(max(shared, seconds / _TASK_SECONDS), most)) or 1
-    known = question, graph.routes, at, graph.kept["rows", at], asked
+def answers(
+    graph: Graph, label: str, at: int, question: Question, asked: Ref, sample: Sampler | None = None
+) -> Ref:
+    """Return a `Partial` with, for each slab of the live queries, their positions and answers.
+
+    With `sample`, the tree holds only the rows that it returns.
+    """
+    count = slab_count(graph.plan, at)
+    known = question, graph.routes, at, _tree(graph, at, sample), asked
     return graph.merged(
         graph.submit(_answer, *known, slab, count, stage=label) for slab in range(count)
     )
 
 
-def slab_of(asked: Queries, slab: int, slabs: int) -> Queries:
-    count = len(asked.live)
-    return asked.taken(asked.live[count * slab // slabs : count * (slab + 1) // slabs])
+def slab_count(plan: Plan, at: int, most_queries: float = math.inf) -> int:
+    """Return how many tasks share one route's visits for a block."""
+    seconds = plan.routes[at].visits.cost / 1e9 / len(plan.blocks)
+    queries, threads = plan.queries.rows / len(plan.blocks), plan.run.executor.threads
+    shared = min(seconds / SHARED_SECONDS / 5, 8 * threads) * (threads > 1)
+    wanted = max(shared, seconds / _TASK_SECONDS, queries / most_queries)
+    return math.ceil(min(wanted, queries / LEAST_SLAB)) or 1
 
 
-def _encode(chunks: Sequence[Chunk], routes: list[Route], at: int, batch: int) -> States:
-    return accumulate(chunks, {at: (plain_fit(routes[at].fit).encoder, Pieces())}, batch)
+def _tree(graph: Graph, at: int, sample: Sampler | None) -> Ref:
+    if (key := ("rows", at, sample)) in graph.kept:
+        return graph.kept[key]
+    if sample and graph.plan.routes[at].visits.index_bytes:
+        rows = graph.submit(_sampled, graph.routes, at, _tree(graph, at, None), sample)
+    else:
+        shares = graph.assignments(graph.plan.summary_tasks(1))
+        rows = graph.merged(graph.tasks("Indexing", shares, _encode, at, sample))
+    return graph.kept.setdefault(key, graph.submit(_index, graph.routes, at, rows))
 
 
-def _index(routes: list[Route], at: int, batches: Partial) -> Partial:
-    rows = np.concatenate(batches.states[at].arrays)
-    return replace(batches, states={at: grown(plain_fit(routes[at].fit), rows)})
+def _encode(
+    chunks: Sequence[Chunk], routes: list[Route], at: int, sample: Sampler | None, batch: int
+) -> States:
+    plain, found = plain_fit(routes[at].fit), []
+    for pieces in batches(chunks, plain.encoder.train_columns, batch):
+        check_stopped()
+        rows = plain.encoder.rows(pieces)
+        found.append(sample(plain, rows) if sample else rows)
+    return {at: Pieces(found)}
+
+
+def _sampled(routes: list[Route], at: int, index: Partial, sample: Sampler) -> Partial:
+    rows = sample(plain_fit(routes[at].fit), index.states[at].rows)
+    return replace(index, states={at: Pieces([rows])})
+
+
+def _index(routes: list[Route], at: int, encoded: Partial) -> Partial:
+    rows = np.concatenate(encoded.states[at].arrays)
+    return replace(encoded, states={at: grown(plain_fit(routes[at].fit), rows)})
 
 
 def _answer(
@@ -62,5 +88,6 @@ def _answer(
     slab: int,
     slabs: int,
 ) -> Partial:
-    answer = question(plain_fit(routes[at].fit), index.states[at], slab_of(asked, slab, slabs))
-    return replace(index, states={at: Pieces([answer])})
+    some = asked.live[len(asked.live) * slab // slabs : len(asked.live) * (slab + 1) // slabs]
+    answer = question(plain_fit(routes[at].fit), index.states[at], asked.taken(some))
+    return replace(index, states={at: Pieces([(some, answer)])})

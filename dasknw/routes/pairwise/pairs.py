@@ -43,7 +43,7 @@ MOST_ROWS = 1 << 18  # in one span
 _RUN_ROWS = 1 << 12  # for each lane, from which a run takes no further bundle
 _RUN_SPANS = 1 << 12
 _UNNOTICED = 1e-16  # a share of the mass. A thousand of them are well within 1e-12
-_BITE = 1 / 8  # one box may take this share of what is left of a query's budget
+_BITE = 1 / 8  # of what is left of a query's budget, the most that one box may take
 _MET, _UNSPENT = range(2)  # a bundle's tally: the rows that each query has met, and its budget
 
 
@@ -58,6 +58,7 @@ class Pairs(NamedTuple):
 
 def plain_fit(fit: Fit) -> Fit:
     """Return the fit for rows whose keys are followed by w, and by each y over its `unit`."""
+    fit = fit.strict()  # which masks a query's own row, where the sums subtract it
     channels = WEIGHT, *fit.layout.of_targets(1)
     layout = replace(fit.layout, channels=channels, recentred=True, wild=False)
     terms = tuple(Term(WEIGHT, each) for each in fit.signature.basis(fit.signature.degree))
@@ -72,8 +73,16 @@ def asking(queries: Queries, log_mass: np.ndarray, polynomials: np.ndarray) -> Q
     """
     log_mass = log_mass if queries.log_factors is None else log_mass - queries.log_factors
     coefficients = polynomials.reshape(math.prod(polynomials.shape[:2]), len(log_mass))
-    rows = np.ascontiguousarray(np.column_stack([queries.rows, log_mass, coefficients.T]))
-    return replace(queries, rows=rows, live=queries.live[np.isfinite(log_mass[queries.live])])
+    asked = queries.subset(np.arange(len(log_mass)), np.vstack([log_mass, coefficients]), np.inf)
+    live = queries.live[np.isfinite(log_mass[queries.live])]
+    return replace(asked, live=live, apart=queries.apart)
+
+
+def rows_of_mass(plain: Fit, asked: np.ndarray) -> np.ndarray:
+    """Return how many average rows, at full weight, would have each of these queries' mass."""
+    average = plain.spread.weight[0].sum() / plain.spread.rows[0].sum()
+    log_unit = math.log2(plain.encoder.encoding.weight_unit / average)
+    return np.exp2((asked[:, plain.signature.centres] + log_unit).clip(max=100))
 
 
 def grown(plain: Fit, rows: np.ndarray) -> Tree:
@@ -81,11 +90,16 @@ def grown(plain: Fit, rows: np.ndarray) -> Tree:
 
 
 def pairs_of(
-    plain: Fit, asked: Queries, tree: Tree, budget: float, splits: bool = True
+    plain: Fit,
+    asked: Queries,
+    tree: Tree,
+    budget: float,
+    splits: bool = True,
+    most: int = MOST_ROWS,
 ) -> Iterator[Pairs]:
     """Yield runs of the live queries' pairs. Each run overwrites the one before it.
 
-    Rows that are left out weigh at most `budget` of a query's mass. A query with too many rows has
+    Rows that are left out weigh at most `budget` of a query's mass. A query with over `most` has
     a span in each of several runs or, without `splits`, only the first of those.
     """
     signature, lanes = plain.signature, InLanes(plain, asked, plain.signature.boundable)
@@ -97,7 +111,7 @@ def pairs_of(
             lanes.routine(bounds.judge, False, 0) if signature.compact else lanes.routine(_judge)
         )
     routines = lanes.routine(_weigh, count), judge
-    size = LANES * (min(len(tree.rows), MOST_ROWS) + _RUN_ROWS + TILE)  # few pages are touched
+    size = LANES * (min(len(tree.rows), most) + _RUN_ROWS + TILE)  # few pages are touched
     spans, members = np.empty((_RUN_SPANS, 4), np.int64), np.empty(size, np.int64)
     run = Pairs(spans, members, np.empty(size), np.empty((count, size)))
     walk = _Walk(np.zeros(4, np.int64), np.empty(len(tree.nodes), np.int64), np.empty((2, LANES)))
@@ -119,21 +133,27 @@ def _weigh(
     tile: Memory,
     parameters: Memory,
 ) -> Lanes:
-    """Fill a tile of (1 + polynomials, TILE) lanes. Return 1 if a user's function misbehaved."""
+    """Fill a tile of (1 + polynomials, TILE + 1) lanes, whose weights end with their total.
+
+    Return 1 if a user's function misbehaved.
+    """
     bundle, layout = QueryLanes(signature, columns, parameters), signature.layout
     log_mass, coefficients = columns[signature.centres], columns + (signature.centres + 1) * LANES
+    total = Variable(constant(0))
     with loop(0, count) as row:
         record = rows + row * layout.width
         exponent, height, _ = bundle.weight(*bundle.to_row(record))
         share = exp2((-log_mass if exponent is None else exponent - log_mass).min(1000))
         tile[row] = (share if height is None else share * height) * record.each(layout.keys)
+        total.lanes = total.lanes + tile[row]
         basis = [
             reduce(Lanes.__mul__, (bundle.along(record, d) for d in term.monomial), constant(1))
             for term in signature.terms * bool(polynomials)
         ]
         with loop(0, polynomials) as which:
             products = (coefficients[which * len(basis) + at] * b for at, b in enumerate(basis))
-            tile[(which + 1) * TILE + row] = sum(products, constant(0))
+            tile[(which + 1) * (TILE + 1) + row] = sum(products, constant(0))
+    tile[TILE] = total.lanes
     return bundle.invalid.lanes.greatest()
 
 
@@ -147,7 +167,9 @@ def _judge(
     log_share = exponent - columns[signature.centres]
     charge = exp2(log_share.min(1000), 4) * (box.each(2 * signature.layout.boxed) * 1.001)
     charge = charge if height is None else charge * height
-    allowed = (tally[_MET] > FEW_ROWS).select(_BITE * tally[_UNSPENT], 0).max(_UNNOTICED)
+    # About as many rows lie along the window's rim as within it, and they share the budget.
+    bite = (2 * box.each(2 * signature.layout.boxed + 1) / tally[_MET]).min(_BITE)
+    allowed = (tally[_MET] > FEW_ROWS).select(bite * tally[_UNSPENT], 0).max(_UNNOTICED)
     verdict = Variable(log_share.max(-1e308).greatest())
     with when((charge <= allowed).all()):
         tally[_UNSPENT], verdict.lanes = tally[_UNSPENT] - charge, constant(SKIP, 1)
@@ -200,7 +222,7 @@ def _fill(
     """Walk on until the run is full. Return its number of spans, or -1 if a function failed."""
     columns, tile = (
         np.empty((queries.shape[1], LANES)),
-        np.empty((1 + len(run.values), TILE, LANES)),
+        np.empty((1 + len(run.values), TILE + 1, LANES)),
     )
     place, waiting, tally = walk
     bundle, size, row, stop = place[0], place[1], place[2], place[3]
@@ -213,7 +235,7 @@ def _fill(
         first, end, fresh = bundles[bundle, FIRST], bundles[bundle, END], not size and row == stop
         load(queries, order, first, end, columns)
         for lane in range(LANES * fresh):
-            tally[_MET, lane], tally[_UNSPENT, lane] = (lane >= end - first) * np.inf, budget
+            tally[_MET, lane], tally[_UNSPENT, lane] = 0, budget
         if fresh:
             waiting[0], size = bundles[bundle, ROOT], 1
         for lane in range(end - first):
@@ -237,9 +259,19 @@ def _fill(
             if _call_weigh(weigh, at(rows, row), count, at(columns), at(tile), at(parameters)):
                 return -1
             for lane in range(end - first):
+                # The tile may matter only to other queries, and its true weight is known by now.
+                met, total = tally[_MET, lane], tile[0, TILE, lane]
+                if (
+                    total <= (met > FEW_ROWS) * min(_BITE, 2 * count / met) * tally[_UNSPENT, lane]
+                    or not total
+                ):
+                    tally[_UNSPENT, lane] -= total
+                    continue
                 after = _append(tile, lane, row, count, ends[lane], run)
                 tally[_MET, lane] += after - ends[lane]
                 ends[lane], fullest = after, max(fullest, after - lane * room)
+            for lane in range(end - first, LANES):  # spare lanes repeat the last query
+                tally[_MET, lane] = tally[_MET, end - first - 1]
             row += count
         done = not size and row == stop
         for lane in range(end - first):

@@ -5,7 +5,6 @@ range, and those in bins across it, and the bin in which a level falls is the ne
 A search ends at a bin that holds one value or, among many rows, hardly any weight.
 """
 
-import math
 from dataclasses import dataclass, replace
 from typing import Annotated
 
@@ -14,9 +13,9 @@ import numpy as np
 
 from dasknw.model.encoder import Queries
 from dasknw.model.fit import Fit
-from dasknw.routes.pairwise.pairs import FEW_ROWS, grown, pairs_of
+from dasknw.routes.pairwise.pairs import FEW_ROWS, grown
 from dasknw.routes.pairwise.tree import Tree
-from dasknw.routes.quantiles.selection import SLACK, residuals, select
+from dasknw.routes.quantiles.selection import SLACK, residuals_of, select
 from dasknw.simd.compiler import (
     Floats,
     FloatsIn,
@@ -31,13 +30,11 @@ from dasknw.simd.compiler import (
 # A level may be missed by 0.002. These shares of a query's mass spend that.
 SKIPPED = 1e-3  # in rows that are left out
 _COARSE = 1.8e-3  # in a bin, whose nearer end is then the answer
-BINS = 32  # for each level, where the rows stream by
-_WIDE_BINS = 8192  # for all levels, where they are held
-_WIDE_QUERIES = 64  # that have so many at a time
+_BINS = 32  # for each level, at least
+_MOST_BINS = 8192  # for all of a target's levels, where memory allows
 _EVEN_PASSES = 4  # later bins divide a float's bits, which narrows any range in 13 more
 _MOST_KEPT = 256  # neighbours
 _TIES = 8  # rows that are kept beyond the neighbours
-_STATE_SHARE = 8  # a state takes this part of a thread's memory, as copies come and go
 _MASS, _LEAST, _GREATEST = range(3)
 
 Bins = Annotated[np.ndarray, numba.float64[:, :, :, ::1]]
@@ -57,11 +54,10 @@ def most_passes(plain: Fit) -> int:
     return bool(room(plain)) + _EVEN_PASSES + 14
 
 
-def slabs(plain: Fit, queries: int, memory: int) -> int:
-    """Return how many searches should share these queries, given a thread's memory."""
+def query_bytes(plain: Fit) -> int:
+    """Return the least that a pass must hold for each query."""
     targets, levels = plain.layout.targets, len(plain.options.quantiles)
-    each = room(plain) * (1 + targets) or 3 * (BINS + 1) * targets * levels
-    return math.ceil(8 * each * queries * _STATE_SHARE / memory) or 1
+    return 8 * (room(plain) * (1 + targets) or 3 * (_BINS + 1) * targets * levels)
 
 
 @dataclass(frozen=True)
@@ -198,11 +194,13 @@ class Search:
     highs: np.ndarray
     guesses: np.ndarray  # (2, queries, targets): ranges that should hold most of the values
     room: int  # for the rows that the next pass keeps, if it does
-    bins: int = BINS
+    memory: int  # bytes for a pass's state
+    positions: np.ndarray  # of the queries, among those that the search was given
     passes: int = 0  # that have filled bins
 
     @classmethod
-    def begun(cls, plain: Fit, asked: Queries) -> "Search":
+    def begun(cls, plain: Fit, asked: Queries, positions: np.ndarray, memory: int) -> "Search":
+        asked = asked.taken(positions)
         targets, rows = plain.layout.targets, asked.rows
         group = np.zeros(len(rows), np.intp)
         if plain.layout.grouped:
@@ -210,11 +208,20 @@ class Search:
         _, deviation, low, high = plain.group_table[:, :, group].transpose(0, 2, 1)
         guesses = (-4 * deviation, 4 * deviation) if plain.signature.has_slopes else (low, high)
         unknown = np.full((len(rows), targets * len(plain.options.quantiles)), np.nan)
-        return cls(plain, asked, unknown, unknown, np.array(guesses), room(plain))
+        return cls(
+            plain, asked, unknown, unknown, np.array(guesses), room(plain), memory, positions
+        )
 
     @property
     def done(self) -> bool:
         return not len(self.asked.live)
+
+    @property
+    def found(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.positions, self.lows
+
+    def accumulator(self) -> "_Pass":
+        return _Pass(self)
 
     def after(self, state: Kept | Histograms) -> "Search":
         """Return the search as it stands once a pass has met all the rows."""
@@ -232,7 +239,7 @@ class Search:
         return replace(self, asked=asked, lows=lows, highs=highs, room=0, passes=passes)
 
 
-class Pass:
+class _Pass:
     """Takes batches of rows into a state that has a place for each live query."""
 
     state: Kept | Histograms
@@ -246,8 +253,9 @@ class Pass:
             return
         ends = (search.lows, search.highs) if search.passes else search.guesses
         self._ranges = ends[0][live], ends[1][live]
-        ranges = self._ranges[0].shape[1]
-        bins = np.zeros((3, count, ranges, 1 + search.bins * search.lows.shape[1] // ranges))
+        ranges, levels = self._ranges[0].shape[1], len(plain.options.quantiles)
+        each = min(search.memory // (24 * count * search.lows.shape[1]), _MOST_BINS // levels)
+        bins = np.zeros((3, count, ranges, 1 + max(each, _BINS) * search.lows.shape[1] // ranges))
         bins[_LEAST], bins[_GREATEST] = np.inf, -np.inf
         self.state = Histograms(np.zeros((count, 2)), bins)
 
@@ -258,27 +266,9 @@ class Pass:
     def walk(self, tree: Tree) -> None:
         plain, state = self._search.plain, self.state
         budget = SKIPPED * len(tree.rows) / plain.spread.rows[0].sum()
-        for run in pairs_of(plain, self._asked, tree, budget):
-            found = run.spans, run.weights, residuals(plain, tree, run)
+        for run in residuals_of(plain, self._asked, tree, budget):
+            found = run.spans, run.weights, run.values
             if isinstance(state, Kept):
                 state.add(*found)
             else:
                 _count(*found, *self._ranges, self._search.passes, state.totals, state.bins)
-
-
-def answers(plain: Fit, tree: Tree, asked: Queries) -> np.ndarray:
-    """Return (queries, targets x levels), from a tree that holds all the rows."""
-    levels, wide = np.array(plain.options.quantiles), [asked.live[:0]]
-    found = np.full((len(asked.rows), plain.layout.targets * len(levels)), np.nan)
-    for run in pairs_of(plain, asked, tree, SKIPPED, splits=False):
-        select(run.spans, run.weights, residuals(plain, tree, run), levels, found)
-        wide.append(run.spans[run.spans[:, 3] == 0, 0])
-    left, bins = np.concatenate(wide), max(BINS, _WIDE_BINS // found.shape[1])
-    for start in range(0, len(left), _WIDE_QUERIES):
-        some = left[start : start + _WIDE_QUERIES]
-        search = replace(Search.begun(plain, asked.taken(some)), room=0, bins=bins)
-        while not search.done:
-            (making := Pass(search)).walk(tree)
-            search = search.after(making.state)
-        found[some] = search.lows
-    return found

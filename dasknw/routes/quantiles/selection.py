@@ -1,9 +1,13 @@
 """Weighted quantiles of windows that are held whole, in time linear in their rows."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import numpy as np
 
+from dasknw.model.encoder import Queries
 from dasknw.model.fit import Fit
-from dasknw.routes.pairwise.pairs import Pairs
+from dasknw.routes.pairwise.pairs import Pairs, pairs_of
 from dasknw.routes.pairwise.tree import Tree
 from dasknw.simd.compiler import FloatsIn, IndexMatrix, Matrix, MatrixIn, borrowing, compiled
 
@@ -11,11 +15,20 @@ SLACK = 1e-12  # a share this far below a level still reaches it
 _MOST_BINS = 4096
 
 
-def residuals(plain: Fit, tree: Tree, run: Pairs) -> np.ndarray:
-    """Return (targets, pairs): each y less any polynomial, whose values it overwrites."""
-    out = run.values if len(run.values) else np.empty((plain.layout.targets, len(run.weights)))
-    _subtract(tree.rows, plain.layout.keys + 1, run, out)
-    return out
+def residuals_of(
+    plain: Fit, asked: Queries, tree: Tree, budget: float, **limits: Any
+) -> Iterator[Pairs]:
+    """As `pairs_of`, but a pair's values are its targets, less the query's polynomials if any."""
+    out = None
+    for run in pairs_of(plain, asked, tree, budget, **limits):
+        if out is None:
+            out = (
+                run.values
+                if len(run.values)
+                else np.empty((plain.layout.targets, len(run.weights)))
+            )
+        _subtract(tree.rows, plain.layout.keys + 1, run, out)
+        yield run._replace(values=out)
 
 
 @compiled

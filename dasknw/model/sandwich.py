@@ -54,7 +54,7 @@ class Sandwich:
         total = sums.of(map(Term, layout.of_targets(2)))
         explained = np.einsum("itm,itm->tm", local.solution.coefficients, local.right)
         residual = np.maximum(total - explained, 0)
-        self.std_dev = self._spread(residual / sums.mass) * self._kept**0.5
+        self.std_dev = self.spread(residual / sums.mass) * self._kept**0.5
         if layout.wild:
             self._check(residual, total)
 
@@ -64,14 +64,14 @@ class Sandwich:
 
     def pooled_error(self, gain: np.ndarray) -> np.ndarray:
         """Return the standard error if noise is even within the window."""
-        return self._spread(self._pooled * (gain / self._squares[0, 0]))
+        return self.spread(self._pooled * (gain / self._squares[0, 0]))
 
     def error(self, influence: np.ndarray) -> np.ndarray:
         """Return the standard error of the combination with this influence."""
         if len(self._basis) == 1 or not expands(self.local.fit.signature):
             return self.pooled_error(self.gain(influence))
         parts = (influence[i] * influence[j] * each for (i, j), each in self._meat.items())
-        return self._spread(sum(parts, np.zeros(1)))
+        return self.spread(sum(parts, np.zeros(1)))
 
     @cached_property
     def _pooled(self) -> np.ndarray:
@@ -95,7 +95,8 @@ class Sandwich:
         total = sums.of(Term(y, tuple(sorted(times))) for y in layout.of_targets(2, weights=2))
         return total + np.einsum("itm,itm->tm", coefficients, fitted)
 
-    def _spread(self, squares: np.ndarray) -> np.ndarray:
+    def spread(self, squares: np.ndarray) -> np.ndarray:
+        """Turn a sum of squared residuals, times their shares, into a corrected deviation."""
         return np.sqrt(np.maximum(squares, 0) * self._factor) * self.local.sums.unit
 
     def _check(self, residual: np.ndarray, total: np.ndarray) -> None:

@@ -17,6 +17,7 @@ class Channel(NamedTuple):
     power: int = 0
     target: int = 0
     per_exposure: bool = False  # divides by the exposure, which is a factor of w
+    cluster: bool = False  # in place of all that, the code of the row's cluster. It is never summed
 
     @property
     def largest(self) -> float:
@@ -25,6 +26,7 @@ class Channel(NamedTuple):
 
 
 WEIGHT, SQUARED_WEIGHT = Channel(), Channel(weights=2)
+CLUSTER = Channel(weights=2, cluster=True)
 
 
 class Term(NamedTuple):

@@ -207,6 +207,7 @@ class Regression:
     gap: object = 0
     half_life: dict = field(default_factory=dict)
     interval: float | None = None
+    clustered_by: str | None = None
     quantiles: tuple = ()
     gradient: bool = False
     tol: float = 1e-8
@@ -243,6 +244,7 @@ class Regression:
         if self.metric == "mahalanobis":
             covariance = np.atleast_2d(np.cov([self.x[name] for name in self.axes]))
             self.whitening = np.linalg.inv(np.linalg.cholesky(covariance)).T
+        self.clusters = self.clustered_by and pd.factorize(rows[self.clustered_by])[0] + 1
         self.factors = np.ones(len(rows))
         for _ in range(self.robust):
             self.factors = lowess.factors(self, rows)
@@ -341,6 +343,7 @@ class Regression:
         result |= ranks.columns(outcomes, weights, self.quantiles) if self.quantiles else {}
         if self.interval:
             window = self.band_window(fit, weights, tangents)
+            window.clusters = self.clusters[rows[order]] if self.clustered_by else None
             result |= window.columns(self.interval, probability)
             if result["status"] == "ok" and "lower" not in result:
                 result["status"] = "few_rows"

@@ -31,8 +31,20 @@ class Window:
         variance = np.average(self.fit.residuals**2, weights=self.weights**2)
         return np.sqrt(variance * (shares @ shares) / self.left)
 
+    @property
+    def n_clusters(self):
+        return self.weights.sum() ** 2 / (np.bincount(self.clusters, self.weights) ** 2).sum()
+
     def error(self, shares):
         """Return the standard error of `shares @ y`."""
+        if self.clusters is None:
+            return self.independent_error(shares)
+        if self.n_clusters < 1 + 1e-9:
+            return np.nan
+        factor = (1 - 1 / self.n_effective) / self.left / (1 - 1 / self.n_clusters)
+        return np.linalg.norm(np.bincount(self.clusters, shares * self.fit.residuals)) * factor**0.5
+
+    def independent_error(self, shares):
         if max(self.fit.powers) == 2 or len(self.fit.powers) > 6:
             return self.pooled_error(shares)
         return np.linalg.norm(shares * self.fit.residuals) / np.sqrt(self.left)
@@ -69,14 +81,19 @@ class Window:
         std_dev = np.sqrt(np.average(fit.residuals**2, weights=weights) / self.left)
         std_error = self.error(fit.shares)
         found = [self.n_effective, std_dev, std_error]
-        if not self.freedom > 1 - 1e-6:
+        freedom = self.freedom
+        if self.clusters is not None:
+            freedom = np.minimum(freedom, self.n_clusters - 1)
+        if not freedom > 1 - 1e-6:
             return dict(zip(COLUMNS, found, strict=False))
-        error = max(std_error, self.pooled_error(fit.shares))
-        multiple, tail = stats.t.ppf((1 + level) / 2, self.freedom), (1 - level) / 2
-        shifts, widening = self.bias(error)
+        alone = max(self.independent_error(fit.shares), self.pooled_error(fit.shares))
+        (shifts, widening), error, tail = self.bias(alone), max(alone, std_error), (1 - level) / 2
+        multiple, independent = stats.t.ppf(1 - tail, [freedom, self.freedom])
+        effect = max(multiple * std_error / (independent * alone), 1) if alone else 1
         centres, factors = fit.value + np.r_[0, shifts], np.array([1, widening, widening])
         if probability:
-            lowers, uppers = wilson(level, centres.clip(0, 1), 1 / sum(fit.shares**2) / factors**2)
+            trials = 1 / sum(fit.shares**2) / (factors * effect) ** 2
+            lowers, uppers = wilson(level, centres.clip(0, 1), trials)
             outcomes = [float(lowers.min() >= 1 - tail), float(uppers.max() > tail)]
         else:
             lowers, uppers = centres + np.outer([-1, 1], multiple * error * factors)

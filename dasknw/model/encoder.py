@@ -12,9 +12,10 @@ from dasknw.model.encoding import Encoding
 from dasknw.model.families import as_rates
 from dasknw.model.features import Feature, Ordinal, Values, values_of
 from dasknw.model.geometry import Geometry
+from dasknw.model.hashing import hash_codes
 from dasknw.model.scale import Scale
 from dasknw.model.signature import RowLayout
-from dasknw.model.terms import Channel
+from dasknw.model.terms import CLUSTER, Channel
 from dasknw.model.variables import Variables
 
 
@@ -74,6 +75,7 @@ class Encoder:
     flat: bool  # whether those leave the coordinates alone, as the kernel has no slope
     keeps_unexposed: bool  # rows without exposure weigh nothing, yet count as neighbours
     factor: str | None = None  # the column of robustness factors, which are treated likewise
+    clusters: str | None = None  # the column that they come from, if errors are clustered
     embedded: bool = True
     by_column: bool = False  # whether columns are contiguous: three times as quick to write
 
@@ -96,7 +98,7 @@ class Encoder:
     def train_columns(self) -> list[str]:
         weights = filter(None, [self.variables.weight, self.variables.exposure, self.factor])
         targets = self.variables.target_columns if self.variables.classes else self.targets
-        return [*self.query_columns, *targets, *weights]
+        return [*self.query_columns, *targets, *weights, *filter(None, [self.clusters])]
 
     @property
     def query_columns(self) -> list[str]:
@@ -135,10 +137,15 @@ class Encoder:
                     weight, exposure = (a if a is None else a[valid] for a in (weight, exposure))
                 out = rows[count : count + len(targets[0])]
                 channels = self._channels(keys, targets, weight, exposure)
+                if self.layout.channels[-1] == CLUSTER:
+                    channels[-1] = self.cluster_codes(batch)[... if valid is None else valid]
                 for position, column in enumerate(keys + channels):
                     out[:, position] = column
                 count += len(out)
         return rows[:count]
+
+    def cluster_codes(self, batch: Columns) -> np.ndarray:
+        return hash_codes(self.variables, [str(self.clusters)], batch)
 
     def _channels(
         self,

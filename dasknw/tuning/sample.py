@@ -3,24 +3,22 @@
 Each row is hashed, and the distinct rows with the least hashes are kept, with their counts.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import numpy as np
-import pyarrow as pa
 
 from dasknw.engine.run import Run
 from dasknw.engine.tasks import READ_ROWS, chunks_for, cut, reading_tasks
-from dasknw.model import columns as convert
-from dasknw.model.columns import TIMES, Column, Columns, concatenated, positive, sort_of, take
+from dasknw.model.columns import Columns, concatenated, positive, take
+from dasknw.model.hashing import hashes
 from dasknw.model.variables import Variables
 from dasknw.options import Regression
 from dasknw.sources.base import Chunk
 
 MOST_ROWS = 200_000
 _MOST_VALUES = 4_000_000
-_ODD = np.uint64(0x9E3779B97F4A7C15)
 _NO_LIMIT = np.uint64(2**64 - 1)
 
 
@@ -58,33 +56,6 @@ def identifying(variables: Variables, options: Regression) -> tuple[str, ...]:
     used = {*variables.required, *options.target, variables.weight, variables.exposure}
     used.add(options.validation_group)
     return tuple(n for n in variables.types if n in used or options.validation == "forward")
-
-
-def hashes(variables: Variables, columns: Columns, names: Iterable[str]) -> np.ndarray:
-    """Return a 64-bit hash of each row's values in these columns."""
-    keys = np.full(len(next(iter(columns.values()))), _ODD)
-    for name in names:
-        for word in _words(columns[name], variables.types[name]):
-            keys ^= word.view(np.uint64)
-            _stir(keys)
-    _stir(keys)
-    return keys
-
-
-def _stir(keys: np.ndarray) -> None:
-    keys ^= keys >> np.uint64(32)
-    keys *= _ODD
-
-
-def _words(column: Column, type_: pa.DataType) -> Sequence[np.ndarray]:
-    if sort_of(type_) == "text":
-        from pandas.util import hash_array
-
-        coded = convert.arrow(column).cast(pa.large_binary()).fill_null(b"").dictionary_encode()
-        labels = hash_array(coded.dictionary.to_numpy(zero_copy_only=False), categorize=False)
-        return [labels[coded.indices.to_numpy()]]
-    exact = sort_of(type_) in TIMES or type_ in (pa.int64(), pa.uint64())
-    return convert.instants(column) if exact else [convert.numbers(column)]
 
 
 def numbered_chunks(run: Run) -> tuple[list[tuple[Chunk, int]], int]:

@@ -9,10 +9,11 @@ import numpy as np
 
 from dasknw.errors import InputError
 from dasknw.model.columns import TIMES, Columns, instants, sort_of
+from dasknw.model.hashing import hash_codes, hashes
 from dasknw.model.kernels import has_pole
 from dasknw.model.variables import Variables
 from dasknw.options import Regression
-from dasknw.tuning.sample import Sample, hashes, identifying
+from dasknw.tuning.sample import Sample, identifying
 
 _DAY = 86400.0
 _HARMLESS_TWINS = 0.05  # of the rows: so few narrow the chosen bandwidth by about 3%
@@ -64,11 +65,7 @@ def validation_for(options: Regression, variables: Variables, sample: Sample) ->
 
 
 def _by_content(name: str, variables: Variables, columns: tuple[str, ...]) -> Validation:
-    return Validation(name, partial(_hash_folds, variables, columns), columns)
-
-
-def _hash_folds(variables: Variables, names: tuple[str, ...], columns: Columns) -> np.ndarray:
-    return (hashes(variables, columns, names) >> np.uint64(11)).astype(float)  # exact in float64
+    return Validation(name, partial(hash_codes, variables, columns), columns)
 
 
 def _has_copies(variables: Variables, columns: tuple[str, ...], sample: Sample) -> bool:

@@ -206,6 +206,12 @@ class Regression(Options):
     ] = None
     """A confidence level such as 0.95, which adds the uncertainty columns."""
 
+    clustered_by: Annotated[
+        str | None, Read(values.optional(lambda v: v if v == "" else values.name(v)))
+    ] = None
+    """A column within whose values errors are correlated, which interval then allows for. The
+    default is the column of validation = "group:<column>", and "" means none."""
+
     quantiles: Annotated[tuple[float, ...], Read(_quantiles)] = ()
     """Levels such as 0.05 and 0.95. Each adds a column with that quantile of the outcome."""
 
@@ -232,6 +238,11 @@ class Regression(Options):
         return (self.validation or "").partition(":")[2] or None
 
     @property
+    def clusters(self) -> str | None:
+        """The column that standard errors are clustered by."""
+        return self.validation_group if self.clustered_by is None else self.clustered_by or None
+
+    @property
     def query_columns(self) -> tuple[str, ...]:
         """The columns that queries must have, each once."""
         names = (*self.features, *self.regressors, *self.by, self.past_only, *self.half_life)
@@ -241,7 +252,7 @@ class Regression(Options):
     def train_columns(self) -> tuple[str, ...]:
         """The columns that training rows must have, each once."""
         names = (*self.query_columns, *self.target, self.weight, self.exposure)
-        names += (self.validation_group,)
+        names += (self.validation_group, self.clusters)
         return tuple(dict.fromkeys(filter(None, names)))
 
     @field_validator("bandwidth", mode="before")
@@ -315,6 +326,11 @@ class Regression(Options):
             raise ValueError(
                 f"`quantiles` with family = {self.family!r} need degree = 0, and no `regressors` "
                 "or `exposure`: counts are not a fitted rate plus a residual. Remove one of these."
+            )
+        if self.clustered_by in self.by:
+            raise ValueError(
+                f"{self.clustered_by!r} is in both `clustered_by` and `by`. Each group would be a "
+                "single cluster, which says nothing about its own error. Choose one."
             )
         if self.exposure in self.target:
             raise ValueError(f"{self.exposure!r} is both a target and the `exposure`. Choose one.")

@@ -5,6 +5,7 @@ from dataclasses import replace
 from unittest.mock import patch
 
 import lakes
+import naive
 import numpy as np
 import pandas as pd
 import pytest
@@ -23,6 +24,7 @@ import dasknw
 from dasknw.engine.description import describe
 from dasknw.engine.plan import make_plan
 from dasknw.engine.scoring import execute, keep
+from dasknw.engine.stages import Recompute
 from dasknw.engine.survey import survey
 from dasknw.executors.base import Executor
 from dasknw.model.results import STATUSES
@@ -339,3 +341,21 @@ def test_pruning_multiplies_its_tiles_for_many_queries(options):
     query["g"] = train.g
     result = score("pruned", train, query, **options)
     assert_promise_kept(result[::60], train, query[::60], **options)
+
+
+@pytest.mark.parametrize("fetch", [True, False])
+def test_the_doubted_queries_of_many_blocks_share_their_passes(rng, monkeypatch, fetch):
+    train = pd.DataFrame(rng.random((3000, 3)), columns=["a", "b", "y"])
+    query = train[:800].assign(a=np.where(np.arange(800) % 25, train.a[:800], 1.5))
+    query.loc[200:239, "a"] = 0.5  # so that one block has no doubts
+    options = {"target": "y", "features": ["a", "b"], "bandwidth": 0.03}
+    plan = make_plan(*prepare(train, query, route="cells", **options))
+    plan = replace(plan, blocks=[(chunk,) for chunk in plan.queries.chunks(40)])
+    passes, summed = [], Recompute.summed
+    monkeypatch.setattr(Recompute, "summed", lambda *args: passes.append(1) or summed(*args))
+    outcome = execute(plan, keep, fetch)
+    assert outcome.recomputed >= 30
+    assert len(passes) <= 3
+    predictions = np.concatenate([result["prediction"] for [result] in outcome.values])
+    expected = naive.score(train, query, **options).prediction
+    np.testing.assert_allclose(predictions, expected, rtol=0, atol=1e-8 * train.y.std())

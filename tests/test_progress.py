@@ -59,7 +59,7 @@ def test_scoring_rises_in_small_steps_within_its_tasks(shares, monkeypatch, rout
     whole = model.predict(X)
     shares.clear()
     monkeypatch.setattr(accumulators, "_FIRST_PAIRS", 1)
-    monkeypatch.setattr("dasknw.engine.scoring._SHOWN_NANOSECONDS", 0)
+    monkeypatch.setattr("dasknw.engine.blocks._SHOWN_NANOSECONDS", 0)
     assert (model.predict(X) == whole).all()
     assert np.diff([0, *sorted(shares["Scoring"]), 1]).max() < 0.3
 

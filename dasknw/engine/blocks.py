@@ -1,22 +1,23 @@
 """Takes each block of queries through the stages, and hands its results to a sink."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from dasknw.engine.graph import Graph
 from dasknw.engine.plan import Plan
 from dasknw.engine.shares import TaskCounter, task_sizes
-from dasknw.engine.stages import Block, Drafts, stages_of
+from dasknw.engine.stages import Block, Drafts, Stage, stages_of
 from dasknw.engine.tasks import READ_ROWS
 from dasknw.executors.base import Executor, Ref
 from dasknw.model.encoder import Queries
 from dasknw.model.finish import columns
 from dasknw.model.results import Result
-from dasknw.progress.meters import phase
+from dasknw.progress.meters import Meter
 from dasknw.routes.base import Route
 from dasknw.sources.base import Chunk
 
+UNREPEATABLE = "A task gave other results when it ran again. Are all the workers alike?"
 _SHOWN_NANOSECONDS = 5e8  # a shorter pass is not worth counting the tasks of
 
 # Takes a block's position, its chunks and each candidate's result, on the worker that holds them.
@@ -28,31 +29,40 @@ class Outcome(NamedTuple):
     files_read: frozenset[str]
     routes: frozenset[str]  # that really ran
     recomputed: int  # queries that their route could not certify
+    doubted: list[Queries] | None = None  # those, by route, if the block has not been delivered
 
 
-def delivered(plan: Plan, sink: Sink, fetch: bool = True) -> list[Outcome]:
-    """Return each block's outcome."""
+def delivered(
+    plan: Plan,
+    sink: Sink,
+    fetch: bool,
+    meter: Meter | None,
+    graph: Graph | None = None,
+    count: int | None = None,
+) -> list[Outcome]:
+    """Return the outcome of each block, or of the first `count`."""
     executor = plan.run.executor
+    if meter and sum(route.cost for route in plan.routes) > _SHOWN_NANOSECONDS:
+        meter.task_sizes = task_sizes(plan, count_tasks(plan))
+    refs = _submitted(graph or Graph(plan, executor), sink, plan.blocks[:count])
     # Submitting only a few blocks ahead keeps memory flat, however many queries there are.
-    window = 1 + -(-executor.threads // plan.pair_tasks)
-    with phase("Scoring") as meter:
-        if meter and sum(route.cost for route in plan.routes) > _SHOWN_NANOSECONDS:
-            meter.task_sizes = task_sizes(plan, count_tasks(plan))
-        return awaited(executor, submit_blocks(plan, sink, executor, plan.blocks), window, fetch)
+    return list(streamed(executor, refs, 1 + -(-executor.threads // plan.pair_tasks), fetch))
 
 
-def awaited(executor: Executor, outcomes: Iterator[Ref], window: int, fetch: bool) -> list[Outcome]:
-    """Gather these outcomes. Without `fetch`, their values are `Ref`s, and stay where they are."""
+def streamed(
+    executor: Executor, refs: Iterable[Ref], window: int, fetch: bool
+) -> Iterator[Outcome]:
+    """Gather outcomes in order. Without `fetch`, values stay where they are, behind `Ref`s."""
     if fetch:
-        return list(executor.stream(outcomes, window))
-    values: list[Ref] = []
+        return executor.stream(refs, window)
+    values = deque[Ref]()
 
     def emptied(ref: Ref) -> Ref:
         values.append(executor.submit(lambda outcome: outcome.values[0], ref))
         return executor.submit(lambda outcome: outcome._replace(values=[]), ref)
 
-    rest = list(executor.stream(map(emptied, outcomes), window))
-    return [outcome._replace(values=[value]) for outcome, value in zip(rest, values, strict=True)]
+    rest = executor.stream(map(emptied, refs), window)
+    return (outcome._replace(values=[values.popleft()]) for outcome in rest)
 
 
 def count_tasks(plan: Plan) -> Counter[str]:
@@ -71,14 +81,26 @@ def submit_blocks(
     plan: Plan, sink: Sink, executor: Executor, blocks: Sequence[tuple[Chunk, ...]]
 ) -> Iterator[Ref]:
     """Submit the tasks of one block at a time, and yield its `Outcome`."""
-    graph, stages = Graph(plan, executor), stages_of(plan)
+    return _submitted(Graph(plan, executor), sink, blocks)
+
+
+def _submitted(graph: Graph, sink: Sink, blocks: Sequence[tuple[Chunk, ...]]) -> Iterator[Ref]:
+    stages = stages_of(graph.plan)
     for index, chunks in enumerate(blocks):
-        shared = plan.queries.send(chunks, executor)
-        block = Block(chunks, executor.submit(_load, shared, graph.routes))
-        for stage in stages:
-            block = stage.submit(graph, block)
-        ready = graph.routes, plan.candidates, block.queries, block.drafts
-        yield executor.submit(_deliver, sink, index, shared, *ready, stage="Finishing")
+        sent = graph.plan.queries.send(chunks, graph.executor)
+        yield handed(graph, sink, index, sent, staged(graph, chunks, sent, stages))
+
+
+def staged(graph: Graph, chunks: Sequence[Chunk], sent: Ref, stages: Sequence[Stage]) -> Block:
+    block = Block(chunks, graph.submit(_load, sent, graph.routes))
+    for stage in stages:
+        block = stage.submit(graph, block)
+    return block
+
+
+def handed(graph: Graph, sink: Sink, index: int, sent: Ref, block: Block) -> Ref:
+    ready = graph.routes, graph.plan.candidates, block.queries, block.drafts
+    return graph.submit(_deliver, sink, index, sent, *ready, stage="Finishing")
 
 
 def _load(chunks: Sequence[Chunk], routes: list[Route]) -> list[Queries]:

@@ -1,9 +1,11 @@
 """Describes a plan, for `dasknw plan` and for the record of a run."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from dasknw.engine.blocks import count_tasks
+from dasknw.engine.fused import can_fuse
 from dasknw.engine.plan import Plan
 from dasknw.engine.shares import WRITE_NANOSECONDS
 from dasknw.routes.base import (
@@ -65,7 +67,7 @@ def working_bytes(plan: Plan) -> int:
     batch = min(plan.batch, math.ceil(run.source.rows / threads))
     streaming = max(_streaming_bytes(route, batch) for route in plan.routes)
     blocks = min(len(plan.blocks), threads + 1) * plan.block_bytes
-    return int(plan.index_bytes + kept + 1.5 * blocks + threads * (3 * region + streaming))
+    return int(plan.index_bytes + kept + 2 * blocks + threads * (3 * region + streaming))
 
 
 def _streaming_bytes(route: Route, rows: int) -> int:
@@ -89,4 +91,6 @@ def _partitions(plan: Plan) -> int | None:
 def _tasks(plan: Plan) -> int:
     if partitions := _partitions(plan):
         return 3 * (partitions + len(plan.blocks))
+    if can_fuse(plan):
+        return count_tasks(replace(plan, blocks=plan.blocks[:1])).total() + len(plan.blocks)
     return count_tasks(plan).total()

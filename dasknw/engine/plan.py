@@ -144,12 +144,14 @@ def make_plan(
     return plan_for(run, fits_for(run, candidates, queries, fold, extra), queries, rough)
 
 
-def plan_for(run: Run, fits: Sequence[list[Fit]], queries: Source, rough: float = 0) -> Plan:
+def plan_for(
+    run: Run, fits: Sequence[list[Fit]], queries: Source, rough: float = 0, shuffles: bool = True
+) -> Plan:
     """Plan one pass for the fits of each candidate."""
     works = _workloads(run, [fit for own in fits for fit in own], queries.rows, queries)
     routes = [route.roughened(rough) if rough else route for route in _chosen(works)]
     plan = scheduled(run, queries, routes, list(map(len, fits)))
-    shuffles = run.executor.shuffles and not (queries.one_chunk_per_task or rough or fits[1:])
+    shuffles &= run.executor.eager and not (queries.one_chunk_per_task or rough or fits[1:])
     if shuffles and works[0].blocks > 1 and len(plan.indexed | plan.logs) < len(routes):
         return replace(plan, partitioning=_partitioning(plan, works[0]))
     return plan

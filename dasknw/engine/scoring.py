@@ -5,22 +5,26 @@ from typing import Any
 
 import numpy as np
 
-from dasknw.engine.blocks import Outcome, Sink, delivered, keep, submit_blocks  # noqa: F401
+from dasknw.engine.blocks import Outcome, Sink, delivered, keep
+from dasknw.engine.fused import can_fuse, fused
 from dasknw.engine.plan import Plan, make_plan
 from dasknw.engine.run import Run
 from dasknw.engine.shuffle import shuffled
 from dasknw.model.results import Result
 from dasknw.options import Regression
+from dasknw.progress.meters import phase
 from dasknw.sources.base import Chunk, Source
 from dasknw.sources.memory import MemorySource
 
 
 def execute(plan: Plan, sink: Sink, fetch: bool = True) -> Outcome:
     """Without `fetch`, the outcome holds a `Ref` to each value of the sink."""
-    run, outcomes = plan.run, (shuffled if plan.partitioning else delivered)(plan, sink, fetch)
+    run, way = plan.run, shuffled if plan.partitioning else fused if can_fuse(plan) else delivered
+    with phase("Scoring") as meter:
+        outcomes = way(plan, sink, fetch, meter)
     if run.reuse:
         run.reuse.sweep()
-    values, files, routes, recomputed = zip(*outcomes, strict=True)
+    values, files, routes, recomputed, _ = zip(*outcomes, strict=True)
     files_read, ran = run.files_read.union(*files), frozenset().union(*routes)
     return Outcome([value for some in values for value in some], files_read, ran, sum(recomputed))
 

@@ -16,7 +16,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dasknw.engine.blocks import Outcome, Sink, awaited, delivered, keep, submit_blocks
+from dasknw.engine.blocks import (
+    UNREPEATABLE,
+    Outcome,
+    Sink,
+    delivered,
+    keep,
+    streamed,
+    submit_blocks,
+)
 from dasknw.engine.plan import Plan, plan_for
 from dasknw.engine.run import Run
 from dasknw.engine.tasks import READ_ROWS, chunks_for, cut, reading_tasks
@@ -69,13 +77,8 @@ class _Solved(NamedTuple):
     recomputed: int = 0
 
 
-def shuffled(plan: Plan, sink: Sink, fetch: bool) -> list[Outcome]:
+def shuffled(plan: Plan, sink: Sink, fetch: bool, meter: Meter | None) -> list[Outcome]:
     """Return the outcome of the partitions, and then each block's."""
-    with phase("Scoring") as meter:
-        return list(_outcomes(plan, sink, fetch, meter))
-
-
-def _outcomes(plan: Plan, sink: Sink, fetch: bool, meter: Meter | None) -> Iterator[Outcome]:
     assert plan.partitioning
     run, executor, blocks = plan.run, plan.run.executor, len(plan.blocks)
     count = math.ceil(run.source.rows / min(plan.batch, plan.partitioning.capacity))
@@ -105,7 +108,7 @@ def _outcomes(plan: Plan, sink: Sink, fetch: bool, meter: Meter | None) -> Itera
     del together, solvers  # so that the rows leave the disk as soon as they have been used
     [notes] = executor.gather([executor.submit(operator.attrgetter("notes"), back)])
     strays = sum((solved.strays for solved in notes), Counter[int]())
-    yield Outcome(
+    partitioned = Outcome(
         [],
         frozenset(chunk.origin for share in shares for chunk in share),
         frozenset().union(*(solved.routes for solved in notes)),
@@ -115,7 +118,7 @@ def _outcomes(plan: Plan, sink: Sink, fetch: bool, meter: Meter | None) -> Itera
         executor.submit(_finish, sink, block, asked[block], back, *late, stage="Ordering")
         for block, late in enumerate(_stray_results(plan, fits, back, strays))
     )
-    yield from awaited(executor, finishing, 4 * executor.threads, fetch)
+    return [partitioned, *streamed(executor, finishing, 4 * executor.threads, fetch)]
 
 
 def _partitions(plan: Plan) -> Partitions:
@@ -197,11 +200,13 @@ def _solve(job: _Job, exchange: Exchange, number: int) -> tuple[dict[int, Shard]
 def _results(job: _Job, rows: Columns, queries: Columns) -> tuple[Result, _Solved]:
     """Score a partition with the whole job's fits, on the routes that suit its own rows."""
     source, executor = MemorySource(rows), Executor()
-    executor.memory, executor.shuffles = job.memory, False
+    executor.memory = job.memory
     sample = take(rows, np.arange(0, source.rows, math.ceil(source.rows / SAMPLE_ROWS)))
     training = replace(job.model.training, rows=source.rows, sample=sample)
     run = Run(replace(job.model, training=training), source, executor)
-    done = delivered(plan_for(run, [job.fits], MemorySource(queries)), keep)
+    plan = plan_for(run, [job.fits], MemorySource(queries), shuffles=False)
+    with phase("Scoring") as meter:
+        done = delivered(plan, keep, True, meter)
     result = concatenated([outcome.values[0][0] for outcome in done])
     routes = frozenset().union(*(outcome.routes for outcome in done))
     return dict(result), _Solved(Counter(), routes, sum(outcome.recomputed for outcome in done))
@@ -277,7 +282,7 @@ def _stray_results(
     source.exchange, source.first = back, len(plan.blocks)
     refs: Iterator[Ref] = iter(())
     if batches:
-        ordinary = plan_for(replace(run, reuse=None), [fits], source)
+        ordinary = plan_for(replace(run, reuse=None), [fits], source, shuffles=False)
         refs = submit_blocks(ordinary, keep, run.executor, ordinary.blocks)
     firsts, ref, end = {batch.blocks[0] for batch in batches}, None, 0
     for block in range(len(plan.blocks)):
@@ -300,7 +305,7 @@ def _finish(
     for shard in shards:
         missing[shard.positions] = False
     if np.count_nonzero(missing) != own.stop - own.start:
-        raise DasknwError("A lost worker's share came out differently on another. Run it again.")
+        raise DasknwError(UNREPEATABLE)
     if late:
         [[found]] = late.values
         shards.append(Shard(block, np.flatnonzero(missing), {n: v[own] for n, v in found.items()}))

@@ -195,9 +195,17 @@ class Recompute(Stage):
         done = graph.plan.kept and isinstance(block.drafts, Drafts)
         if done and not any(len(draft.uncertified) for draft in block.drafts.each):
             return block
-        queries = graph.submit(_uncertified, graph.routes, block.queries, block.drafts)
+        queries = self.doubted(graph, block)
+        return self.corrected(graph, block, queries, self.summed(graph, queries))
+
+    def doubted(self, graph: Graph, block: Block) -> Ref:
+        return graph.submit(_uncertified, graph.routes, block.queries, block.drafts)
+
+    def summed(self, graph: Graph, queries: Ref) -> Ref:
         shares = graph.assignments(graph.plan.recompute_tasks)
-        sums = graph.merged(graph.tasks(self.label, shares, _sum_strictly, queries))
+        return graph.merged(graph.tasks(self.label, shares, _sum_strictly, queries))
+
+    def corrected(self, graph: Graph, block: Block, queries: Ref, sums: Ref) -> Block:
         drafts = graph.submit(_corrected, graph.routes, block.drafts, queries, sums)
         return block._replace(drafts=drafts)
 

@@ -29,7 +29,7 @@ class Node:
 class Lazy(Executor):
     """Computes nothing before `gather`, which uses the cluster of `host` or Dask's scheduler."""
 
-    shuffles = False  # it would have to see some results before it could submit the next tasks
+    eager = False
 
     def __init__(self, host: Executor | None = None, token: str | None = None) -> None:
         self._token, self._count = token or uuid.uuid4().hex, itertools.count()

@@ -72,13 +72,13 @@ def test_the_limit_on_files_counts_those_left_by_filters(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("log", "kind"), [("_delta_log/0.json", "Delta"), ("metadata/v1.metadata.json", "Iceberg")]
 )
-@pytest.mark.parametrize("path", ["", "{data}/day=1", "{data}/*/*.parquet"])
-def test_table_formats_are_refused(tmp_path, log, kind, path):
+@pytest.mark.parametrize("path", ["{data}/*", "{data}/*/*.parquet"])
+def test_a_glob_over_a_table_is_refused(tmp_path, log, kind, path):
     data = "data" if kind == "Iceberg" else "."
     write(tmp_path / data / "day=1/a.parquet", x=[1])
     (tmp_path / log).parent.mkdir()
     (tmp_path / log).write_text("{}")
-    with pytest.raises(InputError, match=f"{tmp_path} is an? {kind} table.*plain Parquet"):
+    with pytest.raises(InputError, match=f"{tmp_path} is an? {kind} table.*own path"):
         read(tmp_path / path.format(data=data), "x")
 
 

@@ -12,11 +12,17 @@ from dasknw.options import Job
 from dasknw.storage.filesystems import is_local, open_filesystem
 from dasknw.storage.places import glob_reader
 from dasknw.storage.requests import redact
+from dasknw.storage.snapshots.base import Snapshot
+from dasknw.storage.snapshots.opening import CATALOG
 
 
-def check_overlap(job: Job, files: Iterable[str]) -> None:
+def check_overlap(
+    job: Job, files: Iterable[str], tables: Iterable[tuple[str, Snapshot]] = ()
+) -> None:
     """Compare each place that the job writes with every other place, and with its data files."""
     places = [(name, url) for name in INPUTS for url in getattr(job, name)]
+    places = [place for place in places if not place[1].startswith(CATALOG)]
+    places += [(name, url) for name, table in tables for url in table.places()]
     for name in OUTPUTS:
         if url := getattr(job, name):
             for other, other_url in places:

@@ -126,7 +126,7 @@ class DataFile:
 
 def outwait_clock(files: Iterable[DataFile]) -> None:
     """Wait until any further write to these files must change their ctime."""
-    ctime = max(file.ctime for file in files) / 1e9
+    ctime = max((file.ctime for file in files), default=0) / 1e9
     tick = 2 if ctime.is_integer() else 0.02  # some disks keep only whole or even seconds
     time.sleep(min(max(ctime + tick - time.time(), 0), tick))
 

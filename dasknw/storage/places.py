@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dasknw.storage.files import DataFile
-from dasknw.storage.filesystems import implements, local_path, open_filesystem
+from dasknw.storage.filesystems import implements, is_local, local_path, open_filesystem
 from dasknw.storage.requests import StorageOptions, reaching, retry
 
 Found = Iterator[tuple[str, DataFile]]  # each with its path in the place
@@ -41,6 +41,8 @@ class Disk:
 
     def url(self, path: str) -> str:
         return path
+
+    file_url = url
 
     def file(self) -> DataFile | None:
         return DataFile.on_disk(self.path) if os.path.isfile(self.path) else None
@@ -82,6 +84,10 @@ class Store:
     def url(self, path: str) -> str:
         return "/".join(self._head + path.split("/")[self._implied :])
 
+    def file_url(self, path: str) -> str:
+        """Return the URL with any archive that holds it."""
+        return self.url(path) + self._tail
+
     def is_folder(self, path: str) -> bool:
         return not path or self._info(path).get("type") == "directory"
 
@@ -114,8 +120,7 @@ class Store:
             if info["type"] == "link" or info["size"] is None:
                 info = self._info(name)
             if info.get("type") == "file" and name == stripped:
-                url = self.url(name) + self._tail
-                yield name, DataFile.in_store(url, info, self._storage_options)
+                yield name, DataFile.in_store(self.file_url(name), info, self._storage_options)
             elif info.get("type") == "directory" and not at_once:
                 last = stripped[len(path) :].lstrip("/")
                 if last and not is_hidden(last) and "?" not in last:  # index pages link to sorts
@@ -136,6 +141,31 @@ class Store:
 
 
 Place = Disk | Store
+
+
+def place_of(url: str, storage_options: StorageOptions) -> Place:
+    return Disk(url) if is_local(url) else Store(url, storage_options)
+
+
+def plain_url(url: str) -> str:
+    """Respell a URL from a table's log, where Hadoop writes file:/a for /a, and s3a for s3."""
+    url = re.sub("^s3[an]://", "s3://", re.sub("^file:/+", "/", url))
+    return local_path(url) if is_local(url) else url
+
+
+def file_at(url: str, storage_options: StorageOptions) -> DataFile:
+    with reaching(url, storage_options):
+        if file := place_of(url, storage_options).file():
+            return file
+        raise FileNotFoundError
+
+
+def read_bytes(
+    url: str, storage_options: StorageOptions, start: int | None = None, stop: int | None = None
+) -> bytes:
+    with reaching(url, storage_options):
+        filesystem, path = open_filesystem(url, storage_options)
+        return retry(filesystem.cat_file, path, start=start, end=stop)
 
 
 class Folder(NamedTuple):

@@ -1,7 +1,8 @@
-"""Table formats: folders whose writer keeps a log, because not all their files hold current rows.
+"""Folders whose writer keeps a log, because not all their files hold current rows.
 
 A format is a function in `FORMATS`. It is shown each folder above the files that a job names.
 If the folder is one of its tables, it returns the files that are not current, or refuses it.
+A Delta or Iceberg table that a job names by itself is read by `snapshots`, and never comes here.
 """
 
 import json
@@ -17,6 +18,10 @@ from dasknw.errors import InputError
 from dasknw.storage.places import Folder, Place
 from dasknw.storage.requests import redact
 
+ICEBERG_METADATA = re.compile(r".*\.metadata\.json(\.gz)?")
+
+_EXPORT = "Export the current rows to plain Parquet, and give that folder."
+_NAME_IT = "Give the table's own path, and choose its rows with `filters`."
 _TRANSACTION = re.compile(r"-tid-(\d+)-")
 _OWN_PART = re.compile(r"part-\d+\.dasknw-\w+\.parquet")
 
@@ -89,13 +94,12 @@ def _own_result(folder: Folder) -> Iterable[str]:
     return parts and parts.difference(json.loads(folder.read("_run.json"))["files"])
 
 
-def _refuse(kind: str, marker: str, folder: Folder) -> list[str]:
+def _refuse(kind: str, marker: str | re.Pattern, remedy: str, folder: Folder) -> list[str]:
     """Refuse a folder that holds a name which matches `marker`: its rows cannot be told apart."""
     if any(map(re.compile(marker).fullmatch, folder.names)):
         raise InputError(
             f"{redact(folder.place.url(folder.path))} is {kind} table: its folder also holds "
-            "deleted and replaced rows. Export the current rows to plain Parquet, and give that "
-            "folder."
+            f"deleted and replaced rows. {remedy}"
         )
     return []
 
@@ -106,7 +110,7 @@ def _refuse_iceberg(folder: Folder) -> list[str]:
     def check(table: str) -> None:
         if folder.place.is_folder(log := posixpath.join(table, "metadata")):
             logs = folder._replace(path=table, names=folder.place.names(log))
-            _refuse("an Iceberg", r".*\.metadata\.json.*", logs)
+            _refuse("an Iceberg", ICEBERG_METADATA, _NAME_IT, logs)
 
     if "metadata" in folder.names:
         check(folder.path)
@@ -118,10 +122,10 @@ def _refuse_iceberg(folder: Folder) -> list[str]:
 
 FORMATS: list[Callable[[Folder], Iterable[str]]] = [
     _refuse_iceberg,
-    partial(_refuse, "a Delta", "_delta_log"),
-    partial(_refuse, "a Hudi", r"\.hoodie(_partition_metadata.*)?"),
-    partial(_refuse, "a Hive ACID", r"(base|(delete_)?delta)_0\d{6}(_v?\d+)*"),
-    partial(_refuse, "a DuckLake", r"ducklake-[0-9a-f-]{36}(-delete)?\.parquet"),
+    partial(_refuse, "a Delta", "_delta_log", _NAME_IT),
+    partial(_refuse, "a Hudi", r"\.hoodie(_partition_metadata.*)?", _EXPORT),
+    partial(_refuse, "a Hive ACID", r"(base|(delete_)?delta)_0\d{6}(_v?\d+)*", _EXPORT),
+    partial(_refuse, "a DuckLake", r"ducklake-[0-9a-f-]{36}(-delete)?\.parquet", _EXPORT),
     _spark_stream,
     _databricks,
     _own_result,

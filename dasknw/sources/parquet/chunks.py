@@ -11,6 +11,7 @@ from dasknw.model.columns import Columns, plain
 from dasknw.sources.base import Chunk
 from dasknw.sources.parquet.bands import side_by_side
 from dasknw.sources.parquet.cursor import Cursor, Selection
+from dasknw.sources.parquet.deletions import Deletions
 from dasknw.sources.parquet.filters import EVERYTHING, Filter
 from dasknw.sources.parquet.footers import decoding, digest
 from dasknw.sources.parquet.layout import Slot
@@ -21,6 +22,7 @@ from dasknw.storage.files import DataFile
 
 BATCH_BYTES = 16 << 20  # of query rows on their way to the result
 BAND_COLUMNS = 50  # of a wide table, that are read at once
+SKIP_BYTES = 1 << 20  # decoded at once on the way to a chunk's start, however short its batches
 PROBE_ROWS = 16  # a footer cannot say how wide dictionary-encoded rows are, so measure a few
 
 
@@ -56,6 +58,8 @@ class ParquetChunk(Chunk):
     index: RangeIndex | None  # of these rows alone
     bounds: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     stored_bytes: float = 0.0
+    deletions: Deletions | None = None  # from `start` on. `rows` does not count deleted ones
+    table: str = ""
 
     def __repr__(self) -> str:
         return f"<{self.rows:,} rows of {self.origin}>"
@@ -71,7 +75,7 @@ class ParquetChunk(Chunk):
     @cached_property
     def fingerprint(self) -> str:  # type: ignore[override]
         file = self.origin, self.file.size, self.file.version, self.footer_digest
-        rows = self.groups, self.start, self.rows
+        rows = self.groups, self.start, self.rows, *filter(None, [self.deletions])
         return digest(repr((file, rows, self.recipe.description)).encode())
 
     def read(self, columns: Sequence[str], rows: int) -> Iterator[Columns]:
@@ -124,25 +128,38 @@ class ParquetChunk(Chunk):
         stored = tuple(slot.name for slot in slots if slot.stored)
         categories = tuple(slot.name for slot in slots if slot.stored and slot.meaning.categorical)
         selection = Selection(self.file, self.footer_digest, self.groups, stored, categories)
-        size, stop = min(rows, PROBE_ROWS) if most_bytes else rows, self.start + self.rows
+        size = min(rows, PROBE_ROWS) if most_bytes else rows
+        stop = self.start + (self.deletions or self).rows
+        live = self.deletions.kept() if self.deletions else None
         with decoding(self.file), Cursor.at_most(selection, self.start, parks) as cursor:
             while cursor.position < stop:
                 skip = self.start - cursor.position
-                batch = cursor.take(min(size, skip if skip > 0 else stop - cursor.position))
+                stride = size if most_bytes else max(size, SKIP_BYTES // (8 * len(stored) or 1))
+                step = min(stride, skip) if skip > 0 else min(size, stop - cursor.position)
+                batch = cursor.take(step)
                 if most_bytes:
                     fitting = most_bytes * len(batch) // max(1, _bytes(batch))
                     size = max(1, min(rows, 16 * size, fitting))
                 # Checking a local file is cheap. In a store, one check at the end covers all reads.
                 if self.file.local or cursor.position == stop:
                     self.file.check_unchanged()
-                if skip <= 0:
+                if skip <= 0 and live is not None:
+                    flags = live.slice(-skip, len(batch))
+                    # Arrow forgets the length of a batch without columns when it is filtered.
+                    batch = batch.filter(flags) if stored else batch.slice(0, flags.true_count)
+                if skip <= 0 and len(batch):
                     yield batch
 
     def _column(self, slot: Slot, batch: pa.RecordBatch) -> pa.Array:
         if slot.stored:
             what = f"Column {slot.name!r} in {self.origin}"
             values = slot.meaning.decode(batch.column(slot.name), what)
+            if slot.column and slot.column.children:
+                values = slot.column.projected(values)
             return conform(values, slot.field, self.origin)
+        if slot.column:
+            value = self.partition.get(slot.name, slot.column.default)
+            return conform(slot.column.repeated(value, len(batch)), slot.field, self.origin)
         if (text := self.partition.get(slot.name)) is None:
             return pa.nulls(len(batch), slot.field.type)
         value = conform(pa.array([text]), slot.field.with_type(plain(slot.field.type)), self.origin)

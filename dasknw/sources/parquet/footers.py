@@ -6,6 +6,7 @@ from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from json import JSONDecodeError
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +20,10 @@ from dasknw.sources.parquet.pandas_metadata import PandasLayout, RangeIndex, rea
 from dasknw.sources.parquet.partitions import Partition, folder_values
 from dasknw.sources.parquet.statistics import all_null, contradict, value_ranges
 from dasknw.storage.files import DataFile
+from dasknw.storage.snapshots.base import Snapshot
+from dasknw.storage.snapshots.columns import Column
+
+RowGroups = list[pq.RowGroupMetaData]
 
 TAIL_BYTES = 1 << 16  # most footers fit, and so cost one request
 
@@ -42,6 +47,15 @@ class FileSchema:
     meanings: dict[str, Meaning]
     pandas: PandasLayout | None
     logical_types: dict[str, LogicalTypes]
+    # If the file is of a Delta or Iceberg table, `fields` are that table's, and this says where
+    # the file keeps each.
+    projection: dict[str, "Projected"] | None = None
+
+
+class Projected(NamedTuple):
+    column: Column
+    name: str | None  # in the file, unless it lacks the column
+    meaning: Meaning
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,19 +79,45 @@ class FooterReader:
         self._shapes: dict[tuple, FileSchema] = {}
         self._metadata: dict[tuple, Metadata] = {}  # most files share theirs
 
-    def __call__(self, file: DataFile) -> Footer:
+    def __call__(self, file: DataFile, table: Snapshot | None = None) -> Footer:
         with decoding(file):
-            return self._summarise(read_footer(file), folder_values(file.url))
+            footer = read_footer(file)
+            metadata = pq.read_metadata(source := pa.BufferReader(footer))
+            parquet = pq.ParquetFile(
+                source, metadata=metadata, coerce_int96_timestamp_unit=int96_unit(metadata)
+            )
+            groups = [metadata.row_group(at) for at in range(metadata.num_row_groups)]
+            if table:
+                return self._of_table(footer, parquet, groups, table)
+            return self._plain(footer, parquet, groups, folder_values(file.url))
 
-    def _summarise(self, footer: bytes, folders: Partition) -> Footer:
-        metadata = pq.read_metadata(source := pa.BufferReader(footer))
-        parquet = pq.ParquetFile(
-            source, metadata=metadata, coerce_int96_timestamp_unit=int96_unit(metadata)
-        )
+    def sources(self, footer: Footer) -> list[tuple]:
+        """Say where each wanted column comes from, in a file of a Delta or Iceberg table."""
+        found = (footer.shape.projection or {}).values()
+        return [(c.name, at, c.default) for c, at, _ in found if c.name.casefold() in self._wanted]
+
+    def _of_table(
+        self, footer: bytes, parquet: pq.ParquetFile, groups: RowGroups, table: Snapshot
+    ) -> Footer:
+        """The table's schema decides, and the file's own notes may be of an older one."""
         fields, meanings = read_meanings(parquet)
-        schema = pa.schema(fields)
-        groups = [metadata.row_group(at) for at in range(metadata.num_row_groups)]
-        group_rows = [group.num_rows for group in groups]  # the file's own count can be wrong
+        old = frozenset(name for name, meaning in meanings.items() if meaning.form == "julian")
+        if (key := (table, pa.schema(fields).serialize().to_pybytes(), old)) not in self._shapes:
+            self._shapes.setdefault(key, _projected(table, fields, old, footer))
+        shape, ranges = self._shapes[key], {}
+        paths = parquet.reader.column_paths
+        for column, name, meaning in (shape.projection or {}).values():
+            if column.name.casefold() in self._wanted and [name] in paths:
+                kind = next(field.type for field in fields if field.name == name)
+                ranges[str(name)] = value_ranges(groups, paths.index([name]), kind, meaning)
+        return Footer(digest(footer), shape, *_sizes(groups), ranges, None, {}, ())
+
+    def _plain(
+        self, footer: bytes, parquet: pq.ParquetFile, groups: RowGroups, folders: Partition
+    ) -> Footer:
+        fields, meanings = read_meanings(parquet)
+        schema, metadata = pa.schema(fields), parquet.metadata
+        group_rows, row_bytes = _sizes(groups)
         filled = [group for group in groups if group.num_rows]
         spelt = {key.casefold(): text for key, text in folders.items()}
         misfiled: tuple[str, ...] = ()
@@ -104,8 +144,26 @@ class FooterReader:
             shape = FileSchema(tuple(fields), frozenset(void), meanings, pandas, logical_types)
             self._shapes.setdefault(key, shape)
         shape, kept = self._shapes[key], self._metadata.setdefault(tuple(kept.items()), kept)
-        row_bytes = max((group.total_byte_size / group.num_rows for group in filled), default=0)
         return Footer(digest(footer), shape, group_rows, row_bytes, ranges, index, kept, misfiled)
+
+
+def _sizes(groups: RowGroups) -> tuple[list[int], float]:
+    """Count rows by row group, since the file's own count can be wrong."""
+    widths = (group.total_byte_size / group.num_rows for group in groups if group.num_rows)
+    return [group.num_rows for group in groups], max(widths, default=0)
+
+
+def _projected(
+    table: Snapshot, stored: list[pa.Field], julian: Container[str | None], footer: bytes
+) -> FileSchema:
+    projection, logical_types, own_types = {}, {}, read_logical_types(footer)
+    for column in table.columns.values():
+        name = None if (at := column.find(stored)) is None else stored[at].name
+        projection[column.name] = Projected(column, name, Meaning("julian" * (name in julian)))
+        if name in own_types and pa.types.is_large_binary(column.type):  # such as a geometry
+            logical_types[column.name] = own_types[name]
+    fields = tuple(pa.field(column.name, column.type) for column in table.columns.values())
+    return FileSchema(fields, frozenset(), {}, None, logical_types, projection)
 
 
 def read_footer(file: DataFile) -> bytes:

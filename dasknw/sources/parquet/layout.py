@@ -15,6 +15,7 @@ from dasknw.sources.parquet.logical_types import LogicalTypes
 from dasknw.sources.parquet.meanings import Meaning, period_length
 from dasknw.sources.parquet.pandas_metadata import with_pandas_metadata
 from dasknw.sources.parquet.schemas import Spelling, common_type, is_text, without_views
+from dasknw.storage.snapshots.columns import Column
 
 
 class Slot(NamedTuple):
@@ -24,13 +25,14 @@ class Slot(NamedTuple):
     name: str  # as the file or its folder spells it, if either has it
     stored: bool  # in the file itself, rather than in a folder's name
     meaning: Meaning
+    column: Column | None = None  # as a Delta or Iceberg table has it
 
 
 @dataclass(eq=False)
 class Variant:
     """Files that have the same columns and partition keys."""
 
-    origin: str  # the first of them
+    origin: str  # the first of them, or their table
     shape: FileSchema
     inner_keys: tuple[str, ...]  # partition keys below the folder that the job names
     outer_keys: tuple[str, ...]  # those above it, which count only if the job asks for them
@@ -71,6 +73,8 @@ class TableLayout:
 
     def slot(self, field: pa.Field, variant: Variant, decoded: bool = True) -> Slot:
         name = self._names[variant].get(self.key(field.name), field.name)
+        if found := (variant.shape.projection or {}).get(name):
+            return Slot(field, found.name or name, bool(found.name), found.meaning, found.column)
         meaning = variant.meaning(name)
         meaning = meaning if decoded else meaning._replace(form="")
         return Slot(field, name, name in variant.stored, meaning)

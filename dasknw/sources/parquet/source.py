@@ -3,9 +3,8 @@
 import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import cache
+from functools import cache, partial
 from math import inf
 from typing import Any, cast
 
@@ -16,12 +15,14 @@ from dasknw.errors import InputError
 from dasknw.model.columns import plain
 from dasknw.sources.base import Chunk, Source
 from dasknw.sources.parquet.chunks import BATCH_BYTES, ParquetChunk, Recipe
+from dasknw.sources.parquet.deletions import Deletions
 from dasknw.sources.parquet.file_metadata import merged
 from dasknw.sources.parquet.filters import EVERYTHING, Condition, Filter, operands
 from dasknw.sources.parquet.footers import Footer, FooterReader
 from dasknw.sources.parquet.layout import TableLayout, Variant
 from dasknw.sources.parquet.levels import ascending, in_order, stored_levels
-from dasknw.sources.parquet.partitions import Partition, Partitions
+from dasknw.sources.parquet.members import Member, choose_files
+from dasknw.sources.parquet.partitions import Partitions
 from dasknw.sources.parquet.schemas import check_distinct, is_text
 from dasknw.storage.files import DataFile
 from dasknw.storage.listing import Listing
@@ -52,28 +53,21 @@ class ParquetSource(Source):
         numbers: Iterable[str] = (),
     ) -> None:
         wanted = Filter.parse(filters)
-        listed, root = listing
         labels = [field.name for field in like or () if is_text(plain(field.type))]
-        partitions = Partitions([file.url for file in listed], root, labels, numbers)
+        urls = [file.url for file in listing.files]
+        partitions = Partitions(urls, listing.root, labels, numbers)
         names = [*columns, *(condition.column for condition in wanted.conditions)]
         reader = FooterReader({name.casefold() for name in names}, keep_all)
-        misfiled: set[str] = set()  # keys whose folders the files contradict, and so cannot prune
-        while True:
-            lefts = partitions.settle(wanted, ignoring=misfiled)
-            unsettled = [at for at, left in enumerate(lefts) if left]
-            _check_count(len(unsettled), root, filters)
-            files = [listed[at] for at in unsettled]
-            footers = map_requests(reader, files, remote=not all(file.local for file in files))
-            misfiled.update(name for footer in footers for name in footer.misfiled)
-            if not misfiled or partitions.settle(wanted, ignoring=misfiled) == lefts:
-                break
+        members = choose_files(
+            listing, partitions, wanted, reader, partial(_check_count, listing, filters)
+        )
+        files, footers = [each.file for each in members], [each.footer for each in members]
 
         distinct: dict[tuple, Variant] = {}
         variants = []
-        for at, file, footer in zip(unsettled, files, footers, strict=True):
-            keys = partitions.inner_keys[at], tuple(partitions.values[at])
-            variant = Variant(file.origin, footer.shape, *keys)
-            variants.append(distinct.setdefault((id(footer.shape), keys), variant))
+        for each in members:
+            variant = Variant(each.table or each.file.origin, each.footer.shape, *each.keys)
+            variants.append(distinct.setdefault((id(each.footer.shape), each.keys), variant))
         layout = TableLayout(list(distinct.values()), partitions.type_of)
         for variant, column in itertools.product(distinct.values(), columns):
             layout.require(column, variant)
@@ -104,9 +98,10 @@ class ParquetSource(Source):
             return Recipe(used, tuple(whole), self.passthrough_schema, left)
 
         self._parts = [
-            _Part(listed[at], footer, recipe(variant, lefts[at]), partitions.values[at])
-            for at, footer, variant in zip(unsettled, footers, variants, strict=True)
+            _Part(each, recipe(variant, each.left))
+            for each, variant in zip(members, variants, strict=True)
         ]
+        self.tables = [table.snapshot for table in listing.tables.values()]
         self.rows = sum(part.rows for part in self._parts)
         self.files = [file.url for file in files]
         self.newest = datetime.fromtimestamp(max(file.modified for file in files), UTC)
@@ -132,8 +127,8 @@ def passthrough(chunks: Iterable[Chunk]) -> Iterator[pa.Table]:
         yield pa.concat_tables(held)
 
 
-def _check_count(files: int, root: str, filters: Sequence[Any]) -> None:
-    where = redact(root) or "the input"
+def _check_count(listing: Listing, filters: Sequence[Any], files: int) -> None:
+    where = redact(", ".join(filter(None, [listing.root, *listing.tables]))) or "the input"
     if not files:
         raise InputError(
             f"No training row is left after `filters`: no partition of {where} passes "
@@ -172,16 +167,11 @@ def _index_matters(footers: Sequence[Footer]) -> bool:
     )
 
 
-@dataclass
 class _Part:
     """One file of the table."""
 
-    file: DataFile
-    footer: Footer
-    recipe: Recipe
-    partition: Partition
-
-    def __post_init__(self) -> None:
+    def __init__(self, member: Member, recipe: Recipe) -> None:
+        self.member, self.footer, self.recipe = member, member.footer, recipe
         sizes = np.array(self.footer.group_rows, np.int64)
         # A range index that is written out counts every row of the file.
         numbered = self.footer.index and self.footer.index.column in self.recipe.whole_schema.names
@@ -189,22 +179,33 @@ class _Part:
             sizes *= self.recipe.filter.evaluate(self._may_hold)
         self._sizes = sizes.tolist()  # 0 for a row group that need not be read
         self.rows = sum(self._sizes)
+        if member.deletions:
+            self.rows = int(self._live(np.flatnonzero(sizes).tolist(), member.deletions).sum())
 
     def cut(self, rows: int) -> Iterator[ParquetChunk]:
         """Pack whole row groups into chunks, and split evenly those that are too large."""
-        footer, first_row = self.footer, 0
-        file = self.file, footer.digest, self.recipe, self.partition, footer.row_bytes
-        stored = self.file.size / (sum(footer.group_rows) or 1)  # bytes for each row
+        member, footer, first_row = self.member, self.footer, 0
+        file = member.file, footer.digest, self.recipe, member.partition, footer.row_bytes
+        stored = member.file.size / (sum(footer.group_rows) or 1)  # bytes for each row
         for run in _runs(footer.group_rows, rows):
             groups = tuple(group for group in run if self._sizes[group])
             total = sum(self._sizes[group] for group in groups)
             pieces = -(-total // rows)
+            live = self._live(groups, member.deletions) if member.deletions else None
             for piece in range(pieces):
                 start, stop = total * piece // pieces, total * (piece + 1) // pieces
                 index = footer.index and footer.index.sliced(first_row + start, first_row + stop)
-                known = index, self._bounds(groups), (stop - start) * stored
-                yield ParquetChunk(*file, groups, start, stop - start, *known)
+                gone = None if live is None else Deletions.of(live[start:stop])
+                known = index, self._bounds(groups), (stop - start) * stored, gone, member.table
+                if count := stop - start - (gone.count if gone else 0):
+                    yield ParquetChunk(*file, groups, start, count, *known)
             first_row += sum(footer.group_rows[group] for group in run)
+
+    def _live(self, groups: Sequence[int], deletions: Deletions) -> np.ndarray:
+        """Flag the rows of these row groups that are not deleted."""
+        starts, kept = np.cumsum([0, *self.footer.group_rows]), deletions.kept()
+        parts = (kept[starts[group] : starts[group + 1]] for group in groups)
+        return pa.chunked_array(parts, pa.bool_()).to_numpy()
 
     def _ranges(self, column: str) -> np.ndarray | None:
         slot = self.recipe.used[column]
@@ -218,7 +219,8 @@ class _Part:
 
     def _bounds(self, groups: Sequence[int]) -> dict[str, tuple[float, float]]:
         bounds = {}
-        for column in self.recipe.used if self.recipe.filter == EVERYTHING else ():
+        whole = self.recipe.filter == EVERYTHING and not self.member.deletions
+        for column in self.recipe.used if whole else ():
             if (ranges := self._ranges(column)) is not None:
                 found = [ranges[group].tolist() for group in groups]
                 if all(-inf < low <= high < inf and nulls == 0 for low, high, nulls in found):

@@ -1,0 +1,99 @@
+"""Finds an Iceberg table's current metadata: in a file, in its folder, or through a catalog."""
+
+import io
+import posixpath
+import re
+from collections import Counter
+from typing import Any
+
+from pyiceberg.io import PY_IO_IMPL, FileIO, InputFile
+from pyiceberg.serializers import FromInputFile
+from pyiceberg.table.metadata import TableMetadata
+
+from dasknw.errors import InputError
+from dasknw.storage.places import Place, plain_url, read_bytes
+from dasknw.storage.requests import StorageOptions, reaching, redact
+from dasknw.storage.tables import ICEBERG_METADATA
+
+Located = tuple[str, TableMetadata]  # a metadata file, and what it holds
+
+_OPTIONS = "dasknw.storage-options"
+
+
+class StoredFile(InputFile):
+    """Lets pyiceberg read through fsspec, so that metadata comes from where the data will."""
+
+    def __init__(self, location: str, storage_options: StorageOptions) -> None:
+        super().__init__(location)
+        self._bytes = read_bytes(plain_url(location), storage_options)
+
+    def __len__(self) -> int:
+        return len(self._bytes)
+
+    def exists(self) -> bool:
+        return True
+
+    def open(self, seekable: bool = True) -> Any:
+        return io.BytesIO(self._bytes)
+
+
+class ReadOnlyIO(FileIO):
+    def new_input(self, location: str) -> StoredFile:
+        return StoredFile(location, self.properties[_OPTIONS])
+
+    def new_output(self, location: Any) -> Any:
+        raise PermissionError("dasknw does not write to tables")
+
+    delete = new_output
+
+
+def in_file(url: str, storage_options: StorageOptions) -> Located:
+    return url, FromInputFile.table_metadata(StoredFile(url, storage_options))
+
+
+def in_catalog(catalog: str, table: str, storage_options: StorageOptions) -> Located:
+    from pyiceberg.catalog import load_catalog
+    from pyiceberg.utils.config import Config
+
+    if not (settings := Config().get_catalog_config(catalog.lower())):
+        raise InputError(
+            f"No Iceberg catalog is called {catalog!r}. Describe it in .pyiceberg.yaml, or in "
+            f"variables such as PYICEBERG_CATALOG__{catalog.upper().replace('-', '_')}__URI."
+        )
+    own: dict[str, Any] = {
+        PY_IO_IMPL: f"{__name__}.{ReadOnlyIO.__name__}",
+        _OPTIONS: dict(storage_options or {}),
+        "init_catalog_tables": "false",  # a reader creates nothing in a SQL catalog
+    }
+    try:
+        found = load_catalog(catalog, **{**settings, **own}).load_table(table)
+    except Exception as error:  # each kind of catalog has its own, and they may quote its settings
+        cause = f"{type(error).__name__}: {str(error).splitlines()[0] if str(error) else ''}"
+        message = f"The Iceberg catalog {catalog!r} did not give the table {table!r}. {cause}"
+        raise InputError(redact(message, {"catalog": settings, **own})) from None
+    return plain_url(found.metadata_location), found.metadata
+
+
+def in_folder(place: Place, root: str, storage_options: StorageOptions) -> Located:
+    """Take the file of the highest version, unless another may be the one that its catalog has.
+
+    Writers that race leave files of the same version, and so does a table that is dropped and
+    made again, whose newest file need not even be the highest.
+    """
+    folder = f"{root}/metadata"
+    with reaching(place.url(folder), storage_options):
+        names = list(filter(ICEBERG_METADATA.fullmatch, place.names(folder)))
+    versions = {name: int(re.findall(r"^v?(\d+)[.-]|", name)[0] or -1) for name in names}
+    latest, counts = max(names, key=versions.__getitem__), Counter(versions.values())
+    url, metadata = in_file(place.file_url(f"{folder}/{latest}"), storage_options)
+    known = {latest, *(posixpath.basename(each.metadata_file) for each in metadata.metadata_log)}
+    for name, version in versions.items():
+        if name not in known and (counts[version] > 1 or version + 1 not in counts):
+            _, other = in_file(place.file_url(f"{folder}/{name}"), storage_options)
+            if version == versions[latest] or other.last_updated_ms > metadata.last_updated_ms:
+                raise InputError(
+                    f"The Iceberg table {redact(place.url(root))} may be at {latest} or at "
+                    f"{name}. Give the path of its current metadata file, or name it through its "
+                    "catalog, as in iceberg://catalog/namespace.table."
+                )
+    return url, metadata

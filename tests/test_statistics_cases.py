@@ -14,6 +14,7 @@ FOLDER = Path(__file__).parents[2] / "shared" / "data" / "statistics"
 CASES = [
     "birthwt_binomial_linear_knn",
     "cars_robust_lowess",
+    "chicks_sandwich_clusters",
     "ethanol_robust_quadratic_2d",
     "faithful_quantiles_constant_knn",
     "mcycle_quantiles_constant_gaussian",

@@ -1,6 +1,8 @@
 """Standard errors, a band for the true curve, and a range for one outcome."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import zip_longest
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -13,11 +15,12 @@ from dasknw.model.sandwich import Sandwich
 from dasknw.model.signature import KernelSignature
 from dasknw.model.statistics.base import Holds, Quantities, Statistic
 from dasknw.model.student import half_width
-from dasknw.model.terms import Term
+from dasknw.model.terms import Monomial, Term
 from dasknw.model.variables import Variables
 from dasknw.options import Regression
 
 Bounds = tuple[np.ndarray, np.ndarray]
+_ERRORS = "std_error", "gradient_error_", "coefficient_error_"
 _SPREADS = "std_dev", "std_error", "lower", "upper", "outcome_lower", "outcome_upper"
 
 
@@ -38,6 +41,9 @@ class Band(NamedTuple):
         return lower, np.maximum(upper, plain(prediction + self.most, self.widening)[1])
 
 
+_BAND = [f"band {field}" for field in Band._fields]
+
+
 class Interval(Statistic):
     option = "interval"
 
@@ -48,19 +54,31 @@ class Interval(Statistic):
         yield from sandwich.terms(signature)
         yield from bias.terms(signature)
 
+    def carried(self, fit: Fit) -> list[str]:
+        """What clustered errors start from: see `statistics.clusters`."""
+        if not fit.encoder.clusters:
+            return []
+        terms = (term for name in ("fit", *error_names(fit)) for term in term_names(fit, name))
+        return ["log of mass", "on link", "error scale", *_BAND, *terms]
+
     def finish(self, local: LocalFit) -> Quantities:
         found, band = self.errors(local)
+        if local.fit.encoder.clusters:
+            found |= dict(zip(_BAND, band, strict=True))
         return found | self.bounds(local.fit, found | {"prediction": local.prediction}, band)
 
     def errors(self, local: LocalFit) -> tuple[Quantities, Band]:
         """Return the columns other than bounds, with every statistic's standard errors."""
         noise, influence = Sandwich(local), local.solution.influence
-        found = {"std_error": noise.error(influence)}
+        influences = {"std_error": influence}
         for statistic in local.fit.statistics:
-            for name, contrast in statistic.contrasts(local).items():
-                found[name] = noise.error(local.solution.applied(contrast))
+            contrasts = statistic.contrasts(local).items()
+            influences |= {name: local.solution.applied(each) for name, each in contrasts}
+        found = {name: noise.error(each) for name, each in influences.items()}
         if local.fit.layout.wild:  # whose squares may have been clipped
             found = {n: np.where(noise.std_dev == np.inf, np.inf, e) for n, e in found.items()}
+        if local.fit.encoder.clusters:
+            found |= _for_clusters(local, noise, influences)
         gain, error = noise.gain(influence), found["std_error"]
         if len(influence) > 1:  # at an edge, the sandwich rests on a few rows and is often too low
             error = np.maximum(error, noise.pooled_error(gain))
@@ -86,6 +104,36 @@ class Interval(Statistic):
             shares = lower, upper, np.heaviside(lower - 1 + tail, 1), np.heaviside(upper - tail, 0)
             ends = list(np.where(np.c_[fit.probabilities], shares, ends))
         return dict(zip(_SPREADS[2:], ends, strict=True))
+
+
+def error_names(fit: Fit) -> list[str]:
+    """Name the columns that may be standard errors."""
+    names = (name for each in fit.statistics for name in each.columns(fit.options, fit.variables))
+    return [name for name in names if name.startswith(_ERRORS)]
+
+
+def whole_basis(fit: Fit) -> list[Monomial]:
+    """List the terms that the options ask for. A family's first fit is only their constant."""
+    signature = replace(fit.signature, regressors=fit.encoder.geometry.linear)
+    return signature.basis(int(fit.options.degree))
+
+
+def term_names(fit: Fit, polynomial: str) -> list[str]:
+    """Newton's method goes by how a name begins, so it rescales an error's terms with the error."""
+    return [f"{polynomial} {at}" for at in range(len(whole_basis(fit)))]
+
+
+def _for_clusters(local: LocalFit, noise: Sandwich, influences: Quantities) -> Quantities:
+    sums, (constant, *slopes) = local.sums, local.solution.coefficients
+    found = {
+        "log of mass": np.log2(sums.mass) + sums.shift,
+        "on link": np.array(float(bool(local.fit.signature.link))),
+        "error scale": noise.spread(1 - 1 / noise.effective),
+    }
+    shares = {name: list(each * sums.mass) for name, each in influences.items()}
+    for name, terms in ({"fit": [constant + sums.centre, *slopes]} | shares).items():
+        found |= zip_longest(term_names(local.fit, name), terms, fillvalue=np.zeros(1))
+    return found
 
 
 def wilson(level: float, rate: np.ndarray, count: np.ndarray, bounded: bool = True) -> Bounds:

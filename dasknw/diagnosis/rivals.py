@@ -9,12 +9,12 @@ import pyarrow as pa
 
 from dasknw.diagnosis.trial import Trial
 from dasknw.model.features import Feature, Time
+from dasknw.model.hashing import hashes
 from dasknw.model.results import Result
 from dasknw.model.variables import MAX_COEFFICIENTS
 from dasknw.options import Regression
 from dasknw.tuning.climb import guesses
 from dasknw.tuning.folds import FOLD
-from dasknw.tuning.sample import hashes
 from dasknw.tuning.space import spaces
 
 _MOST_SLOPES = 10  # with more, tuning degree 1 would cost far more than all the rest

@@ -42,9 +42,9 @@ def validate(job: JobFile = None, **options: Any) -> Record:
         _presentation(inputs, inputs.variables)  # names that clash are refused before any work
     with open_publication(output, dated.storage_options) if output else nullcontext() as place:
         with inputs.surveyed([place.staging] if place else [], whole=True) as run:
-            write = place and PartWriter(
-                place, inputs.train, _presentation(inputs, run.model.variables)
-            )
+            write = None
+            if place:
+                write = PartWriter(place, inputs.train, _presentation(inputs, run.model.variables))
             validation = validation_of(run, dated.regression)
             regression, tuning, _ = tuned(run, inputs)
             run = settled(run, regression) if tuning else run

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import dasknw
-from dasknw.cli import diagnosis, summaries, tuning
+from dasknw.cli import diagnosis, summaries, tuning, validation
 from dasknw.cli.flags import add_job_flags, given_options
 
 
@@ -43,6 +43,11 @@ def diagnose(request: Namespace) -> Any:
     return dasknw.diagnose(request.job, **given_options(request))
 
 
+def validate(request: Namespace) -> Any:
+    """Predict each training row from the others, and give the errors, residuals and z-scores."""
+    return dasknw.validate(request.job, **given_options(request))
+
+
 def backfill(request: Namespace) -> Any:
     """Score a range of dates, and skip those that are done."""
     dates = {"since": request.since, "until": request.until}
@@ -77,6 +82,7 @@ COMMANDS = {
     "plan": Command(plan, summaries.plan),
     "tune": Command(tune, tuning.summary),
     "diagnose": Command(diagnose, diagnosis.summary),
+    "validate": Command(validate, validation.summary),
     "backfill": Command(backfill, summaries.backfill, _add_dates, "[JOB] --since DATE"),
     "schedule": Command(schedule, add_arguments=_add_jobs, usage="JOB..."),
 }

@@ -2,7 +2,7 @@
 
 import textwrap
 
-from dasknw.cli.summaries import Facts, fit_rows, table
+from dasknw.cli.summaries import Facts, counted, fit_rows, table
 
 _METHODS = {
     "kernel": "kernel regression",
@@ -15,7 +15,8 @@ _POINT = "  x {multiple:<8g} {squared_bias:>10.3g} {variance:>10.3g}"
 
 
 def summary(facts: Facts) -> str:
-    parts = [table("Data", fit_rows(facts)), _sparsity(facts)]
+    rejected = counted(facts.get("rejected_rows", {}), "{count:,} rows of {name}")
+    parts = [table("Data", fit_rows(facts) | {"rejected": rejected}), _sparsity(facts)]
     for name, found in (facts.get("targets") or {facts["options"]["target"][0]: facts}).items():
         heading = f"Held-out RMSE of {name} ({facts['held_out']:,} rows, {facts['validation']})"
         errors = (f"  {_METHODS[m]:<18} {e:.4g}" for m, e in found["holdout_rmse"].items())

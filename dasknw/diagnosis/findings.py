@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from dasknw.diagnosis import rivals, sparsity, tradeoff, verdict
+from dasknw.diagnosis import outliers, rivals, sparsity, tradeoff, verdict
 from dasknw.diagnosis.trial import Trial
 from dasknw.engine.run import Run
 from dasknw.options import Regression
@@ -48,6 +48,10 @@ def examine(
             "bias_variance": tradeoff.split(trial, index, scorer, ladder, errors["linear"]),
         }
         said, warned = verdict.compare(scorer, squares, rungs, options, spacing["dimensions"])
+        if not (run.model.variables.family or run.model.training.binary[index]):
+            residuals = trial.targets[index] - methods["kernel"][index]
+            targets[name]["residuals"] = shape = outliers.shape(residuals, trial.counts)
+            warned += outliers.advice(shape, options)
         if 1 in degrees:
             tuned = {d: charge * scorer.squares(values[index]) for d, values in degrees.items()}
             warned += verdict.on_degree(scorer, squares, tuned, given)

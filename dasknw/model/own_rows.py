@@ -13,7 +13,6 @@ import numpy as np
 
 from dasknw.model.columns import Columns, numbers
 from dasknw.model.encoder import Encoder, Queries
-from dasknw.model.families import family_of
 from dasknw.model.fit import Fit, exp_degree
 from dasknw.model.sums import SHIFT, Sums, bound_column, sum_column
 from dasknw.model.terms import Term
@@ -30,8 +29,7 @@ def subtracting(masked: Fit) -> Fit:
     if not (signature.boundable and signature.named) or signature.named.pole:
         return masked
     # These weigh the rows again, or from another place than their own.
-    newton = family_of(masked.options) and signature.has_slopes
-    if masked.finite_differences or masked.options.quantiles or newton:
+    if masked.finite_differences:
         return masked
     layout, budget = replace(masked.layout, folded=False), masked.error_budget / (2 * _MOST_OWN)
     encoder = _Encoder(**_fields(masked.encoder, layout=layout, fold=None), masked=masked.encoder)

@@ -9,6 +9,7 @@ import numpy as np
 from dasknw.engine.run import Run
 from dasknw.engine.tasks import READ_ROWS
 from dasknw.model.columns import Columns, concatenated, numbers
+from dasknw.model.counts import outcome_range
 from dasknw.model.families import family_of, observed
 from dasknw.model.results import Classification, Presentation, Result, column_name
 from dasknw.model.statistics.quantiles import quantile_names
@@ -41,7 +42,7 @@ class Errors(NamedTuple):
             values = values if weights is None else weights * values
             totals[name] = np.array([np.where(known, values, 0).sum(), weight])
         counts = np.empty(0, int) if z is None else z_scores.counted(z[judged])
-        return cls(np.count_nonzero(judged), totals, counts)
+        return cls(int(np.count_nonzero(judged)), totals, counts)
 
     def merged(self, other: "Errors") -> "Errors":
         totals = {name: own + other.totals[name] for name, own in self.totals.items()}
@@ -115,10 +116,18 @@ class Residuals:
             measures = {"squared": residual**2, "mae": abs(residual), "offset": y - mean}
             measures["spread"], z = measures["offset"] ** 2, None
             if family:
-                measures["deviance"] = family.deviance(y, prediction)
+                measures["deviance"] = family.loss(y, prediction, mean)
             if options.interval:
                 lower, upper = column("outcome_lower"), column("outcome_upper")
-                measures["outcome"] = np.where(np.isnan(lower), np.nan, (lower <= y) & (y <= upper))
+                seen = y
+                if family and options.exposure:  # those are for one unit of it
+                    rates, seen = (column("lower"), column("upper")), numbers(rows[name])
+                    dispersion = column("std_dev") ** 2 / family.variance(prediction)
+                    lower, upper = outcome_range(
+                        family, options.interval, rates, dispersion, exposure
+                    )
+                inside = (lower <= seen) & (seen <= upper)
+                measures["outcome"] = np.where(np.isnan(lower), np.nan, inside)
             for each in quantile_names(options):
                 measures[each] = np.where(np.isnan(column(each)), np.nan, y <= column(each))
             if self.z:

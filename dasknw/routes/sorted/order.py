@@ -48,7 +48,9 @@ def gathered(fit: Fit, batches: list[np.ndarray], groups: range) -> tuple[np.nda
     counts, in_order = _counted([(batch, every[: len(batch)]) for batch in batches], keys, groups)
     starts = np.r_[0, counts.cumsum()]
     rows, free = np.empty((starts[-1] + 1, fit.layout.width)), starts.copy()
-    for batch in batches:
+    if keys.group < 0:
+        np.concatenate([rows[:0], *batches], out=rows[:-1])
+    for batch in batches if keys.group >= 0 else ():
         _scatter(batch, keys.group, groups.start, free, rows)
     rows[-1] = 0
     if not in_order:

@@ -20,7 +20,7 @@ from dasknw.options import Job
 from dasknw.progress.display import show_progress
 from dasknw.report.file import check_place
 from dasknw.sources.parquet.source import ParquetSource
-from dasknw.storage.listing import list_files
+from dasknw.storage.listing import Listing, list_files
 
 SMALL_ROWS = 2_000  # up to here, threads cost more than they save
 CALENDAR_PARTS = ("month", "week", "day", "hour", "minute")  # whose folders are often padded
@@ -36,22 +36,25 @@ class Inputs:
         listing = list_files(job.train, job.storage_options)
         self._open_train = partial(ParquetSource, listing, job.train_columns, filters=job.filters)
         self.train = self._open_train(numbers=_meant_as_numbers(job), keep_all=keep_all)
-        self.queries = self._open_queries() if job.query else None
+        self.queries = self._open_queries(listing) if job.query else None
+        self.tables = [("train", table) for table in self.train.tables]
         self.variables = Variables(job.regression, self.train.schema)
         self.variables.bandwidths(job.regression)  # a wrong unit is an error before any work
         self.files = self.train.files
         if self.queries:
             self.variables.check_queries(self.queries.schema)
             self.files = self.files + self.queries.files
-        check_overlap(job, self.files)
+            self.tables += [("query", table) for table in self.queries.tables]
+        check_overlap(job, self.files, self.tables)
         if job.report:
             check_place(job.report, job.storage_options)
         check_freshness(job, self.train.newest)
 
-    def _open_queries(self) -> ParquetSource:
+    def _open_queries(self, training: Listing) -> ParquetSource:
         """Open the queries. Folders such as store=7 hold what the other input's column holds."""
         job, train = self.job, self.train.schema
-        listing, numbers = list_files(job.query, job.storage_options), _holding("numbers", train)
+        listing = list_files(job.query, job.storage_options, training)
+        numbers = _holding("numbers", train)
         queries = ParquetSource(
             listing, job.query_columns, keep_all=True, levels=False, like=train, numbers=numbers
         )
@@ -87,6 +90,10 @@ class Inputs:
             yield survey(
                 self.train, job.regression, executor, cache=cache, queries=queries, once=once
             )
+
+    def snapshots(self) -> list[dict[str, object]]:
+        """Say which version of each Delta or Iceberg table is read."""
+        return [{"input": name, **table.described} for name, table in self.tables]
 
     def digest(self) -> str:
         """Identify the versions of those files that may hold the job's rows."""

@@ -38,7 +38,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "objects": lambda shape, items: np.fromiter(items, object).reshape(shape),
     "transposed": np.transpose,
     "array": lambda shape, dtype, data: data.view(dtype).reshape(shape),  # never as objects
-    "arrow": lambda table: table[0].combine_chunks(),
+    "arrow": lambda table: pa.concat_arrays([pa.nulls(0, table[0].type), *table[0].chunks]),
     "chunked": lambda table: table[0],
     "table": lambda data: pa.ipc.open_stream(pa.py_buffer(data)).read_all(),
 }

@@ -1,7 +1,7 @@
 FROM python:3.11-slim
 
 RUN --mount=target=/source \
-    pip install --no-cache-dir --constraint /source/constraints.txt "/source[s3,dashboard]"
+    pip install --no-cache-dir --constraint /source/constraints.txt "/source[s3,delta,iceberg,dashboard]"
 
 # A named volume takes its owner from the folder that it is mounted on.
 RUN useradd --create-home --uid 1000 dasknw \

@@ -45,7 +45,7 @@ class Job(Regression, Cluster):
     """A regression from files to files."""
 
     train: Locations = ()
-    """The training rows, in Parquet: a file, a folder, a glob or a list, local or a URL."""
+    """The training rows: Parquet files, folders or globs, or Delta or Iceberg tables."""
 
     query: Locations = ()
     """The rows to predict for, likewise."""

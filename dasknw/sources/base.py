@@ -14,6 +14,7 @@ class Chunk:
 
     rows: int  # before filters
     origin: str  # the file's name for messages and counts, free of secrets
+    table = ""  # the folder of that file's Delta or Iceberg table, if it has one
     fingerprint = ""  # what the cache knows these rows by
     cacheable = False  # whether the fingerprint must change whenever the rows do
     stored_bytes = 0.0  # its share of its file's size

@@ -7,7 +7,7 @@ static: no stage waits for a result, so the same list serves threads, clusters a
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from dasknw.engine import indexes, likelihood, logs, quantiles
+from dasknw.engine import clusters, indexes, likelihood, logs, quantiles
 from dasknw.engine.graph import Graph, accumulate
 from dasknw.engine.nearby import narrowed
 from dasknw.engine.plan import Plan
@@ -264,7 +264,22 @@ class FindQuantiles(Stage):
         return block._replace(drafts=drafts)
 
 
-STAGES = (FindNeighbors(), Sum(), Recompute(), Maximise(), FindQuantiles())
+class ClusterErrors(Stage):
+    """Adds up the scores of each cluster in each query's window."""
+
+    label = "Clustering errors"
+
+    def wanted(self, route: Route) -> bool:
+        return bool(route.fit.encoder.clusters)
+
+    def submit(self, graph: Graph, block: Block) -> Block:
+        drafts = block.drafts
+        for at in (at for at, route in enumerate(graph.plan.routes) if self.wanted(route)):
+            drafts = clusters.filled(graph, self.label, at, block.queries, drafts)
+        return block._replace(drafts=drafts)
+
+
+STAGES = (FindNeighbors(), Sum(), Recompute(), Maximise(), FindQuantiles(), ClusterErrors())
 
 
 def stages_of(plan: Plan) -> list[Stage]:

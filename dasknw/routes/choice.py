@@ -14,6 +14,7 @@ from dasknw.routes.base import (
     SummaryRoute,
     Workload,
 )
+from dasknw.routes.pairwise import scores
 from dasknw.routes.pairwise.costs import pair
 from dasknw.routes.pairwise.passes import with_passes
 from dasknw.routes.quantiles.costs import with_quantiles
@@ -36,7 +37,8 @@ def serving_routes(fit: Fit) -> dict[str, type[Route]]:
 
 def with_visits(work: Workload, earlier: list[Route]) -> Route:
     """Choose the fit's route, and add any stage that visits the rows after its sums."""
-    return with_passes(with_quantiles(choose_route(work, earlier), work, earlier), work, earlier)
+    route = with_passes(with_quantiles(choose_route(work, earlier), work, earlier), work, earlier)
+    return scores.priced(route, work, earlier)
 
 
 def choose_route(work: Workload, earlier: Sequence[Route]) -> Route:

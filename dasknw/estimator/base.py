@@ -43,7 +43,7 @@ _SHOWN_QUERIES = 100  # fewer are not worth a thread that shows progress
 _HERE, _PYTHON = Cluster(), sys.implementation.cache_tag
 _REBUILT = "_run", "_server", "_cluster"  # and so left out of pickles
 # Whose columns need not be features.
-_ROLES = ("regressors", "by", "past_only", "half_life", "exposure")
+_ROLES = ("regressors", "by", "past_only", "half_life", "exposure", "clustered_by")
 _KINDS = "categorical", "ordinal", "periodic", "geo"
 _NAMING = ("features", *_KINDS, "bandwidth", *_ROLES)
 _PLAIN = str, float, int, bool, type(None)  # parameters that cannot change, and so can be keys
@@ -76,6 +76,7 @@ class KernelEstimator(BaseEstimator):
         robust: int = 0,
         exposure: str | None = None,
         interval: float | None = None,
+        clustered_by: str | None = None,
         quantiles: Any = (),
         gradient: bool = False,
         prefix: str | None = None,
@@ -106,6 +107,7 @@ class KernelEstimator(BaseEstimator):
         self.robust = robust
         self.exposure = exposure
         self.interval = interval
+        self.clustered_by = clustered_by
         self.quantiles = quantiles
         self.gradient = gradient
         self.prefix = prefix

@@ -15,7 +15,8 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 
-from dasknw.engine.refits import Factors, held_factors, robustly, with_factors
+from dasknw.engine.factors import Factors, held_factors, with_factors
+from dasknw.engine.refits import robustly
 from dasknw.engine.run import Run
 from dasknw.engine.serving import LEAST_ROWS, Server
 from dasknw.engine.survey import settled, survey

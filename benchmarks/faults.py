@@ -1,5 +1,6 @@
 """Kill a worker, the client or the scheduler at random moments, and check every result."""
 
+import json
 import multiprocessing
 import os
 import random
@@ -11,6 +12,7 @@ from collections.abc import Iterator
 from functools import partial
 from importlib import import_module
 from pathlib import Path
+from unittest.mock import patch
 
 import commands
 import harness
@@ -63,18 +65,19 @@ class ForkedCluster(DaskCluster):
 class Trial:
     """Two jobs take turns at one output and one cache, so an old result differs from a new one."""
 
-    def __init__(self, size: Size) -> None:
+    def __init__(self, size: Size, shuffles: bool) -> None:
         self.jobs, self.expected = [], []
         for turn in (0, 1):
-            options = MAP | {
-                "train": commands.parts(12, size(50_000), first=8 * turn),
-                "query": commands.parts(4 - turn, size(5_000), first=QUERIES + 4 * turn),
-                "output": str(OUTPUT),
-            }
-            dasknw.score(**options)
-            assert float(commands.spot_error(options["train"], **MAP)) <= 1e-8
+            train = commands.parts(12, size(50_000), first=8 * turn)
+            query = commands.parts(4 - turn, size(5_000), first=QUERIES + 4 * turn)
+            fit = MAP | {"bandwidth": 0.0005} if shuffles else MAP
+            options = fit | {"train": train, "query": train if shuffles else query}
+            dasknw.score(**options, output=OUTPUT)
+            assert float(commands.spot_error(train, **fit)) <= 1e-8
             self.expected.append(pd.read_parquet(OUTPUT))
-            options["cache"] = str(FOLDER / "cache")
+            options |= {"output": str(OUTPUT)} | (
+                {} if shuffles else {"cache": str(FOLDER / "cache")}
+            )
             self.jobs.append(job := FOLDER / f"job-{turn}.toml")
             job.write_text("".join(f"{k} = {commands.toml(v)}\n" for k, v in options.items()))
         self.turn = 1
@@ -101,10 +104,17 @@ def wait_for_publishing(client: Forked, earlier: set) -> None:
         time.sleep(0.0002)
 
 
-def kills(victim: str, size: Size) -> Iterator[Row]:
+def shuffled_kills(victim: str, size: Size) -> Iterator[Row]:
+    """The forked clients take their workers to be tiny, so that a quick job needs a shuffle."""
+    with patch("dasknw.executors.cluster._memory_per_thread", return_value=size(64 << 20)):
+        yield from kills(victim, size, shuffles=True)
+    assert json.loads((OUTPUT / "_run.json").read_text())["plan"]["partitions"]
+
+
+def kills(victim: str, size: Size, shuffles: bool = False) -> Iterator[Row]:
     for module in ("dask.cli", "distributed.cli.dask_worker", "dasknw.executors.cluster"):
         import_module(module)
-    trial, chance, counts = Trial(size), random.Random(victim), Counter[str]()
+    trial, chance, counts = Trial(size, shuffles), random.Random(victim), Counter[str]()
     wanted, longest = max(1, round(KILLS * size(10**6) / 10**6)), 0.0
     checked = False
     while not checked:
@@ -138,7 +148,7 @@ def kills(victim: str, size: Size) -> Iterator[Row]:
                 elif victim == "scheduler":
                     break
     yield {
-        "Killed": victim,
+        "Killed": victim + ", in a shuffle" * shuffles,
         "Kills": str(counts["kills"]),
         "Aimed at publishing": str(counts["publishing"]),
         "New result stood": str(counts["new"]),
@@ -151,4 +161,6 @@ def kills(victim: str, size: Size) -> Iterator[Row]:
 
 if __name__ == "__main__":
     victims = "worker", "client", "scheduler"
-    harness.main({victim: partial(kills, victim) for victim in victims}, __doc__)
+    cases = {victim: partial(kills, victim) for victim in victims}
+    cases |= {f"shuffle-{victim}": partial(shuffled_kills, victim) for victim in victims}
+    harness.main(cases, __doc__)

@@ -48,8 +48,9 @@ def by_mgwr(table: pd.DataFrame, **settings: Any) -> np.ndarray:
 
 def peer(size: Size) -> Iterator[Row]:
     table = sales(size(10_000))
-    # Its processes may cost more than they save, so it gets the better of both ways.
-    each = (harness.measure(partial(by_mgwr, table, n_jobs=n), least=2) for n in (1, -1))
+    by_mgwr(sales(300), n_jobs=-1)  # which starts its processes
+    # Those may cost more than they save, so it gets the better of both ways.
+    each = (harness.measure(partial(by_mgwr, table, n_jobs=n), least=1) for n in (1, -1))
     theirs = min(each, key=lambda timing: timing.seconds)
     for name in list(JOBS)[:2]:
         ours = harness.measure(partial(fitted, table, regressors=REGRESSORS, **JOBS[name]))

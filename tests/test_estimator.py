@@ -1,6 +1,7 @@
 """KernelRegressor on arrays and pandas frames."""
 
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -8,6 +9,7 @@ import polars as pl
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from pandas.testing import assert_frame_equal
+from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
@@ -43,6 +45,15 @@ def test_every_option_is_a_parameter_with_the_same_default():
     assert {*parameters, "target", "weight"} == {*Regression.model_fields, *Cluster.model_fields}
     statistical = {name: parameters[name] for name in parameters if name in Regression.model_fields}
     assert Regression(**statistical).model_dump() == Regression().model_dump()
+
+
+def test_a_pickle_that_lacks_the_newer_parameters_gets_their_defaults():
+    stored = (Path(__file__).parent / "stored" / "format-1" / "mixed.pkl").read_bytes()
+    model, defaults = pickle.loads(stored), KernelRegressor().get_params()
+    for name in ("regressors", "exposure", "quantiles", "robust", "clustered_by"):
+        assert name.encode() not in stored
+        assert clone(model).get_params()[name] == defaults[name]
+        assert getattr(model.options_, name) == getattr(Regression(), name)
 
 
 @pytest.mark.parametrize("bandwidth", [[0.1, 0.3], np.array([0.1, 0.3]), {"x1": 0.3, "x0": 0.1}])

@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +15,7 @@ from dasknw.estimator import answers
 from dasknw.estimator.base import KernelEstimator
 from dasknw.executors.base import Executor
 from dasknw.model.classes import Classes
-from dasknw.model.columns import numbers, plain
+from dasknw.model.columns import Sort, arrow, numbers, plain, require, sort_of
 from dasknw.model.results import Classification
 from dasknw.model.statistics import predictions_only
 from dasknw.options import Regression
@@ -76,6 +76,9 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):
         )
         weights = np.ones(len(y)) if weights is None else np.asarray(weights, float)
         columns = frames.picked([(y, picks), (predictions, {"": 0}), (weights, {})])
+        ours, theirs = sort_of(classes.labels.type), sort_of(arrow(columns[classes.column]).type)
+        if ours != theirs:
+            raise InputError(f"The model's classes are {ours}, but y holds {theirs}.")
         actual, predicted = map(classes.codes, columns.values())
         known = np.isfinite(actual + weights)
         return float(np.average((actual == predicted)[known], weights=weights[known]))
@@ -89,6 +92,7 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):
     def _with_target(self, source: Source, options: Regression, executor: Executor) -> Source:
         """A job would regress numbers. Here a target is always categorical."""
         field = source.schema.field(options.target[0])
+        require(field, get_args(Sort), "A target")
         declared = field.with_type(pa.dictionary(pa.int32(), plain(field.type)))
         source = with_classes(retyped(source, declared), options, executor)
         labels = Classes.of(source.schema, field.name).labels

@@ -80,9 +80,9 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):
         frames.check_lengths([len(predictions), len(y), len(weights)])
         exposure, scores = np.ones(1), []
         if options.exposure:
-            [X] = frames.computed([X])
-            held = frames.picked([(X, self._columns.locate([options.exposure], X, "X"))])
-            exposure = numbers(held[options.exposure])
+            [at] = self._columns.locate([options.exposure], X, "X").values()
+            [held] = frames.computed([getattr(X, "iloc", X)[:, [at]]])
+            [exposure] = map(numbers, frames.picked([(held, {options.exposure: 0})]).values())
         for at, column in enumerate(frames.picked([(y, picks)]).values()):
             [estimates] = frames.picked([(predictions, {"y": at})]).values()
             [actual], shares = as_rates([numbers(column)], weights, exposure)

@@ -85,6 +85,8 @@ class Classes:
     def of(cls, schema: pa.Schema, column: str) -> "Classes":
         noted = (schema.field(column).metadata or {}).get(_NOTE)
         labels = convert.arrow(convert.unpacked(noted)) if noted else pa.nulls(0)
+        if noted and convert.plain(schema.field(column).type) == pa.uuid():
+            labels = labels.cast(pa.uuid())
         texts = tuple(
             label.decode(errors="backslashreplace") if isinstance(label, bytes) else str(label)
             for label in labels.to_pylist()
@@ -111,6 +113,8 @@ class Classes:
     def values(self, gaps: bool = False) -> np.ndarray:
         """Return the labels for NumPy. With `gaps`, a null follows, in a type that can hold it."""
         values = self.labels.to_numpy(zero_copy_only=False).copy()
+        if values.dtype == object:  # UUIDs would be bytes
+            values[:] = self.labels.to_pylist()
         if not gaps:
             return values
         exact = values.dtype.kind in "iuf" and (abs(values.astype(float)) < 2**53).all()

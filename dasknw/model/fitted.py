@@ -102,6 +102,7 @@ class Model:
                 steps=steps,
                 flat=signature.kernel == "uniform",
                 keeps_unexposed=signature.adaptive,
+                clusters=options.clusters if options.interval else None,
                 factor=factor_column(options.target[chosen[0]]) if self.robust else None,
             )
             fit = Fit(

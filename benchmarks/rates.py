@@ -1,7 +1,7 @@
 """Local likelihood: its time beside the plain fit and R's locfit, and the coverage of its bounds.
 
-The peer needs `Rscript` on the PATH, with the package locfit. It is timed on its own clock, both
-exactly at a few queries and as it runs by default, which interpolates between a few exact fits.
+The peer needs `Rscript` on the PATH, with the package locfit. It times itself, at a few
+queries. In one feature it also runs as by default, interpolating between a few exact fits.
 """
 
 import shutil
@@ -19,7 +19,7 @@ from scipy import special
 
 import dasknw
 
-PEER_QUERIES = 40
+PEER_QUERIES = 20
 LOCFIT = """
 suppressMessages(library(locfit)); a <- commandArgs(TRUE); d <- as.integer(a[2])
 read <- function(name, k) matrix(readBin(file.path(a[1], name), "double", 1e8), ncol = k)
@@ -27,13 +27,15 @@ rows <- read("rows", d + 2); q <- read("queries", d); few <- q[1:as.integer(a[3]
 fit <- function(ev) locfit.raw(
   rows[, 1:d], rows[, d + 1], weights = rows[, d + 2], family = a[4], kern = a[5],
   deg = as.integer(a[6]), alpha = as.numeric(a[7:8]), ev = ev, maxk = 5000)
-exact <- system.time(at <- predict(fit(c(t(few))), where = "fitp"))[[3]]
-rough <- system.time(near <- predict(fit(rbox()), q))[[3]]
+setup <- system.time(fit(few[1, ]))[[3]]
+exact <- system.time(at <- predict(fit(c(t(few))), where = "fitp"))[[3]] - setup
+rough <- NaN; near <- at
+if (d == 1) rough <- system.time(near <- predict(fit(rbox()), q))[[3]]
 writeBin(c(exact, rough, at, near[1:nrow(few)]), file.path(a[1], "found"))
 """
 
 JOBS = {  # rows, queries, features and options
-    "curve": (1_000_000, 100_000, 1, {"family": "poisson", "bandwidth": 0.01}),
+    "curve": (500_000, 100_000, 1, {"family": "poisson", "bandwidth": 0.01}),
     "span": (200_000, 200_000, 1, {"family": "binomial", "kernel": "tricube", "neighbors": 0.1}),
     "map": (100_000, 10_000, 2, {"family": "poisson", "bandwidth": 0.03}),
     "nearest": (200_000, 100_000, 2, {"family": "binomial", "kernel": "tricube", "neighbors": 300}),
@@ -60,7 +62,7 @@ def counts(
 
 
 def locfit(train: pd.DataFrame, query: pd.DataFrame, options: dict) -> np.ndarray:
-    """Return its two times, then its exact and its interpolated values at the first queries."""
+    """Return its two times (the first without set-up), then its exact and interpolated values."""
     k = options.get("neighbors", 0)
     window = [k if k < 1 else (k + 0.5) / len(train), 0 if k else 2.5 * options["bandwidth"]]
     kernel = "tricube" if k else "gauss"  # whose width is 2.5 deviations
@@ -92,7 +94,7 @@ def timed(name: str, size: Size) -> Iterator[Row]:
         }
         if shutil.which("Rscript"):
             found = locfit(train, query, job)
-            seconds = found[0] * len(query) / PEER_QUERIES, found[1]
+            seconds = found[0] * len(query) / (PEER_QUERIES - 1), found[1]
             for label, time, values in zip(
                 ("locfit, exact (scaled)", "locfit, interpolating"),
                 seconds,
@@ -100,12 +102,13 @@ def timed(name: str, size: Size) -> Iterator[Row]:
                 strict=True,
             ):
                 off = error(values, exact, deviation)
-                row[label] = f"{duration(time)}, {ratio(time / own.seconds)}, error {off}"
+                said = f"{duration(time)}, {ratio(time / own.seconds)}, error {off}"
+                row[label] = said if time > 0 else ""
         yield row
 
 
-def coverage(size: Size) -> Iterator[Row]:
-    """Tune on the first few of many tables, and see how often 95% bounds hold the true rate."""
+def coverage(_: Size) -> Iterator[Row]:
+    """Tune on the first few of 200 tables, and see how often 95% bounds hold the true rate."""
     points, rng = np.linspace(0, 1, 21)[None], np.random.default_rng(SEED)
     for label, family, level, shape in [
         ("Poisson", "poisson", -1, 0),
@@ -116,7 +119,7 @@ def coverage(size: Size) -> Iterator[Row]:
     ]:
         rate = truth(points, family, level)
         for degree in (0, 1):
-            tables = [counts(rng, 2000, 1, family, level, shape) for _ in range(size(400))]
+            tables = [counts(rng, 2000, 1, family, level, shape) for _ in range(200)]
             model = dasknw.KernelRegressor(family=family, exposure="n", degree=degree)
             widths = [model.fit(t[["x0", "n"]], t.y).bandwidth_["x0"] for t in tables[:3]]
             model.set_params(bandwidth=float(np.median(widths)), interval=0.95)

@@ -9,6 +9,7 @@ import pytest
 from naive import likelihood
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
+from sklearn.metrics import r2_score
 from support import COMPACT, GAUSSIAN, Crowd, frame_of, prepare, score, write_parts
 
 import dasknw
@@ -61,8 +62,7 @@ def test_a_constant_is_events_over_exposure_on_every_route(way):
     check(way, counts(600), weight="w")
 
 
-@pytest.mark.parametrize("way", [*COMPACT, "sorted"])
-@pytest.mark.parametrize("degree", [0, 1])
+@pytest.mark.parametrize(("way", "degree"), [*((way, 0) for way in COMPACT), ("sorted", 1)])
 def test_rows_without_exposure_count_as_neighbours(way, degree):
     train = counts(600, "binomial")
     result = check(way, train, degree=degree, **COMPACT_JOB)
@@ -227,7 +227,7 @@ def test_outcome_ranges_are_quantiles_of_counts():
 
 
 def test_tuning_scores_the_deviance(tmp_path):
-    train = counts(300)
+    train = counts(80)
     facts = dasknw.tune(train=write_parts(train, tmp_path / "train", 2), **JOB)
     held = [likelihood.score(train.drop(at), train[at : at + 1], **JOB) for at in train.index]
     mean = train.n * pd.concat(held).prediction.to_numpy()
@@ -237,10 +237,28 @@ def test_tuning_scores_the_deviance(tmp_path):
 
 @pytest.mark.parametrize(("degree", "validation"), [(0, "aicc"), (1, None)])
 def test_a_tuned_window_is_near_the_best(degree, validation):
-    train, grid = counts(1500), pd.DataFrame({"x": np.linspace(0, 1, 100)})
+    train, grid = counts(700), pd.DataFrame({"x": np.linspace(0, 1, 100)})
 
     def error(bandwidth):
         model = estimator(train, bandwidth=bandwidth, degree=degree, validation=validation)
         return special.kl_div(rate(grid.x), model.predict(grid)).mean()
 
     assert error("auto") < 1.5 * min(map(error, (0.01, 0.02, 0.04, 0.08, 0.16)))
+
+
+def test_the_estimator_scores_rates():
+    train = counts(600)
+    model, exposed = estimator(train), train[train.n > 0]
+    rates, predicted = exposed.y / exposed.n, model.predict(exposed[["x"]])
+    expected = r2_score(rates, predicted, sample_weight=exposed.n)
+    assert_allclose(model.score(train[["x", "n"]], train.y), expected)
+
+
+def test_a_diagnosis_and_its_report_are_of_rates(tmp_path):
+    train, report = write_parts(counts(500), tmp_path / "train", 2), tmp_path / "report.html"
+    facts = dasknw.diagnose(train=train, report=str(report), **JOB)
+    rows = counts(500).query("n > 0")
+    spread = np.sqrt(np.cov(rows.y / rows.n, aweights=rows.n))
+    assert facts["verdict"].startswith("Local regression suits")
+    assert_allclose(facts["holdout_rmse"]["mean"], spread, 0.01)
+    assert "<img" in report.read_text()

@@ -13,8 +13,9 @@ import numpy as np
 
 from dasknw.engine.graph import Graph, accumulate
 from dasknw.engine.indexes import Pieces
-from dasknw.engine.plan import LEAST_SLAB, SHARED_SECONDS
+from dasknw.engine.plan import LEAST_SLAB
 from dasknw.engine.tasks import Partial, States
+from dasknw.engine.visits import slab_count
 from dasknw.executors.base import Ref
 from dasknw.model.encoder import Queries
 from dasknw.model.fit import Fit
@@ -56,11 +57,6 @@ def _passes(route: Route) -> Passes:
     return route.passes
 
 
-def _seconds(graph: Graph, at: int) -> float:
-    """Return the cost of one block's passes."""
-    return graph.plan.routes[at].visits.cost / 1e9 / len(graph.plan.blocks)
-
-
 def _starts(routes: list[Route], queries: list[Queries], drafts: "Drafts") -> dict[int, Start]:
     found = {}
     for at, (route, asked, draft) in enumerate(zip(routes, queries, drafts.each, strict=True)):
@@ -77,11 +73,7 @@ def _in_memory(graph: Graph, label: str, held: list[int], at: int, starts: Ref) 
         batches = graph.merged(graph.tasks("Indexing", shares, _encode, held))
         for each in held:
             graph.kept["passes", each] = graph.submit(_index, graph.routes, each, batches)
-    seconds, queries = _seconds(graph, at), plan.queries.rows / len(plan.blocks)
-    threads, values = plan.run.executor.threads, len(_passes(plan.routes[at]).fit.signature.terms)
-    shared = min(seconds / SHARED_SECONDS / 10, 8 * threads) if threads > 1 else 0
-    wanted = max(shared, seconds / _TASK_SECONDS, queries * values / _SLAB_VALUES)
-    count = math.ceil(min(wanted, queries / LEAST_SLAB)) or 1
+    count = slab_count(plan, at, _SLAB_VALUES / len(_passes(plan.routes[at]).fit.signature.terms))
     for slab in range(count):
         known = graph.routes, at, graph.kept["passes", at], starts
         yield graph.submit(_maximise, *known, slab, count, stage=label)
@@ -112,11 +104,13 @@ def _maximise(
 def _streamed(graph: Graph, label: str, streamed: list[int], starts: Ref) -> Ref:
     plan = graph.plan
     count = max(most_passes(_passes(plan.routes[at]).fit) for at in streamed)
-    seconds = sum(_seconds(graph, at) for at in streamed) / TYPICAL_PASSES
+    seconds = sum(plan.routes[at].visits.cost for at in streamed) / 1e9 / len(plan.blocks)
     # A tree over fewer rows prunes less, so a task has a batch of them at least.
     batches = math.ceil(plan.run.source.rows / plan.batch)
     tasks = min(
-        math.ceil(seconds / _TASK_SECONDS), batches, _MOST_TASKS // count // len(plan.blocks)
+        math.ceil(seconds / TYPICAL_PASSES / _TASK_SECONDS),
+        batches,
+        _MOST_TASKS // count // len(plan.blocks),
     )
     shares = graph.assignments(max(tasks, math.ceil(plan.run.executor.threads / len(plan.blocks))))
     newtons = graph.submit(_begun, graph.routes, streamed, starts)

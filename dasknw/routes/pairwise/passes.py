@@ -10,7 +10,7 @@ from dasknw.model.encoder import Queries
 from dasknw.model.fit import Fit
 from dasknw.model.newton import iterates, linked, stepping
 from dasknw.model.sums import Sums
-from dasknw.routes.base import IndexRoute, Route, Visits, Workload
+from dasknw.routes.base import READ_NANOSECONDS, IndexRoute, Route, Visits, Workload
 from dasknw.routes.distinct import merge_identical
 from dasknw.routes.pairwise import costs, equivalents, tree
 from dasknw.routes.pairwise.accumulators import Scan, TreeWalk, leaf_size
@@ -70,6 +70,8 @@ def with_passes(route: Route, work: Workload, earlier: list[Route]) -> Route:
     else:
         cost, wholes = count * work.rows * work.queries * costs.pair(work.fit), False
     cost += count * work.queries * _STEP * len(work.fit.signature.terms)
+    reads = 1 if indexed else count * work.blocks
+    cost += reads * work.rows * (3 + READ_NANOSECONDS) * fit.layout.width
     visits, passes = Visits(size * indexed, cost), Passes(fit, prunes, wholes)
     return replace(route, cost=route.cost + cost, visits=visits, passes=passes)
 
@@ -87,9 +89,8 @@ def _walks(work: Workload, count: float, indexed: bool, wholes: bool) -> float:
             across = 1.5 * kernels.reach(fit.signature.kernel, fit.pruning_budget / 30)
             edge, boxes = 0 * share, math.pow(across, fit.layout.axes)
         share = np.minimum(share, 2 * edge + boxes * each / rows)
-    growing = work.rows * (3.0 * fit.layout.width + 0.3 * each * len(fit.layout.channels))
-    growing += costs.trees(work)
+    growing = costs.trees(work) + work.rows * 0.3 * each * len(fit.layout.channels)
     weighing = costs.pairs(work) * min(float(share.mean()), 1) * costs.pair(fit)
     walking = costs.walking(work, indexed) + weighing
     # One thread builds an index while the others wait.
-    return count * walking + growing * (work.threads if indexed else count)
+    return count * walking + growing * (work.threads if indexed else count * work.blocks)

@@ -5,13 +5,15 @@ import io
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib.style
 import numpy as np
 import pyarrow as pa
 from matplotlib.axes import Axes
+from matplotlib.colors import to_rgba_array
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from dasknw.model import results
@@ -19,6 +21,7 @@ from dasknw.report.slices import Axis, Slice
 from dasknw.report.text import label, shown
 
 BLUE, ORANGE, GREY, INK = "#2563eb", "#e8730c", "#94a3b8", "#334155"
+_CLASS_COLOURS = BLUE, ORANGE, "#16a34a", "#9333ea", "#dc2626", "#0891b2", "#a16207", "#db2777"
 _STYLE = {
     "text.parse_math": False,  # a "$" in a column's name is a dollar sign
     "svg.fonttype": "none",  # the browser sets the text, so any script will do
@@ -41,7 +44,16 @@ _STYLE = {
 }
 
 
-def _chart(draw: Callable[..., Figure]) -> Callable[..., str]:
+class Range(NamedTuple):
+    """Result columns that are drawn alike, under one name in the legend."""
+
+    name: str
+    columns: tuple[str, ...]
+    quantiles: bool
+    dashes: str = "--"
+
+
+def chart(draw: Callable[..., Figure]) -> Callable[..., str]:
     @wraps(draw)
     def image(*args: Any) -> str:
         # The user's own matplotlibrc might turn TeX on.
@@ -53,33 +65,57 @@ def _chart(draw: Callable[..., Figure]) -> Callable[..., str]:
     return image
 
 
-@_chart
-def line(fit: Slice, wide: bool) -> Figure:
-    """The fit and its band, over the rows behind each point."""
-    figure = Figure((10, 4) if wide else (4.9, 3.4))
+@chart
+def line(fits: Sequence[Slice], wide: bool, ranges: Sequence[Range]) -> Figure:
+    """A fit, or each class's probability, with bands and ranges, over the rows behind them."""
+    figure, first = Figure((10, 4) if wide else (4.9, 3.4)), fits[0]
     top, bottom = figure.subplots(2, sharex=True, height_ratios=(4, 1))
-    [axis], columns = fit.axes, fit.columns
+    [axis], supported = first.axes, _supported(first)
     x, name = _positions(axis)
-    y, lower, upper = columns["prediction"], columns["lower"], columns["upper"]
-    rows = np.log10(np.where(_supported(fit), columns["n_effective"], 1))
-    if axis.continuous and len(x) > 1:
-        top.plot(x, y, color=GREY, lw=1.2, ls=":")
-        top.plot(x, np.where(_supported(fit), y, np.nan), color=BLUE, lw=1.8)
-        top.fill_between(x, lower, upper, _supported(fit), color=BLUE, alpha=0.16, lw=0)
+    curved = axis.continuous and len(x) > 1
+    x = x if curved else np.arange(len(axis.values))
+    widths = [first.columns["upper"] - first.columns["lower"]]
+    for each in ranges:
+        ends = np.where(supported, [first.columns[column] for column in each.columns], np.nan)
+        style: dict[str, Any] = {
+            "color": ORANGE if each.quantiles else INK,
+            "ls": each.dashes,
+            "lw": 1,
+        }
+        if curved:
+            top.plot(x, ends.T, **style)[0].set_label(each.name)
+        else:
+            at = np.tile(x, len(ends))
+            top.hlines(ends.ravel(), at - 0.3, at + 0.3, label=each.name, **style)
+        widths += list(1.5 * abs(ends - first.columns["prediction"]))
+    for index, (fit, colour) in enumerate(zip(fits, _CLASS_COLOURS, strict=False)):
+        y, lower, upper = (fit.columns[column] for column in ("prediction", "lower", "upper"))
+        said = label(fit.target, 24) if len(fits) > 1 else None
+        if curved:
+            top.plot(x, y, color=GREY, lw=1.2, ls=":")
+            top.plot(x, np.where(supported, y, np.nan), color=colour, lw=1.8, label=said)
+            top.fill_between(x, lower, upper, supported, color=colour, alpha=0.16, lw=0)
+        else:
+            at = x + 0.6 * (index - (len(fits) - 1) / 2) / len(fits)
+            top.vlines(at, lower, upper, color=colour, alpha=0.3, lw=5)
+            top.plot(at, y, "o", color=colour, ms=5, label=said)
+    if len(fits) == 1:
+        _ignore_flares(top, y, widths)
+    if ranges or len(fits) > 1:
+        top.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4 if wide else 2, borderpad=0)
+    top.set_ylabel(label(first.target, 30) if len(fits) == 1 else "probability")
+    top.grid(axis="y")
+
+    rows = np.log10(np.where(supported, first.columns["n_effective"], 1))
+    if curved:
         bottom.fill_between(x, rows, color=GREY, alpha=0.5, lw=0)
         bottom.margins(x=0)
         top.margins(x=0)
     else:
-        x = np.arange(len(axis.values))
-        top.vlines(x, lower, upper, color=BLUE, alpha=0.3, lw=5)
-        top.plot(x, y, "o", color=BLUE, ms=5)
         bottom.bar(x, rows, color=GREY, alpha=0.5)
         names = [label(value, 16) for value in axis.values]
         crowded = len(x) * max(map(len, names)) > (110 if wide else 48)
         bottom.set_xticks(x, names, **({"rotation": 40, "ha": "right"} if crowded else {}))
-    _ignore_flares(top, y, upper - y)
-    top.set_ylabel(label(fit.target, 30))
-    top.grid(axis="y")
     bottom.set(xlabel=name, ylabel="rows", ylim=(0, max(1, np.ceil(rows.max()))))
     bottom.yaxis.set_major_locator(MaxNLocator(2, integer=True))
     bottom.yaxis.set_major_formatter(_power_of_ten)
@@ -87,17 +123,20 @@ def line(fit: Slice, wide: bool) -> Figure:
     return figure
 
 
-@_chart
-def plane(fit: Slice) -> Figure:
-    """The surface, beside the rows behind each point. Both are blank where there is no support."""
-    figure = Figure((10, 3.9))
+@chart
+def plane(fits: Sequence[Slice]) -> Figure:
+    """The surface or the likeliest class, beside the rows behind each point that has any."""
+    figure, fit = Figure((10, 3.9)), fits[0]
     left, right = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
     (x, x_name), (y, y_name) = map(_positions, fit.axes)
     panels = (
         (left, label(fit.target), fit.columns["prediction"], "viridis", None),
         (right, "effective rows", np.log10(fit.columns["n_effective"]), "Blues", _power_of_ten),
     )
-    for axes, title, values, colours, form in panels:
+    if len(fits) > 1:
+        _likeliest(left, x, y, fits)
+        left.set(title="the likeliest class", xlabel=x_name, facecolor="#f1f5f9")
+    for axes, title, values, colours, form in panels[len(fits) > 1 :]:
         axes.set(title=title, xlabel=x_name, facecolor="#f1f5f9")
         values = np.ma.masked_where(~_supported(fit) | np.isnan(values), values).T
         if values.count():
@@ -109,7 +148,19 @@ def plane(fit: Slice) -> Figure:
     return figure
 
 
-@_chart
+def _likeliest(axes: Axes, x: np.ndarray, y: np.ndarray, fits: Sequence[Slice]) -> None:
+    """Colour each point by its class, the paler the less likely that is."""
+    chances = np.nan_to_num([fit.columns["prediction"].T for fit in fits])
+    colours = to_rgba_array(_CLASS_COLOURS)[chances.argmax(axis=0)]
+    paleness = 1 - (chances.max(axis=0) * _supported(fits[0]).T).clip(0, 1)
+    colours += (1 - colours) * paleness[..., None]
+    axes.pcolormesh(x, y, colours, shading="nearest", rasterized=True)
+    names = [label(fit.target, 24) for fit in fits]
+    marks = [Patch(color=colour) for colour in _CLASS_COLOURS[: len(fits)]]
+    axes.legend(marks, names, loc="upper left", bbox_to_anchor=(1, 1), borderpad=0)
+
+
+@chart
 def score_curve(
     feature: str, points: Sequence[Mapping[str, Any]], measure: str, wide: bool
 ) -> Figure:
@@ -136,7 +187,7 @@ def score_curve(
     return figure
 
 
-@_chart
+@chart
 def tradeoff(curve: Sequence[Mapping[str, float]], setting: str) -> Figure:
     figure = Figure((4.9, 3.2))
     axes = figure.subplots()
@@ -165,9 +216,10 @@ def _positions(axis: Axis) -> tuple[np.ndarray, str]:
     return values, f"{name} (UTC)" if getattr(axis.values.type, "tz", None) else name
 
 
-def _ignore_flares(axes: Axes, y: np.ndarray, margins: np.ndarray) -> None:
-    """Where few rows leave the band very wide, let it run off the chart."""
-    if np.isfinite(margins).any() and (reach := 4 * np.nanmedian(margins)):
+def _ignore_flares(axes: Axes, y: np.ndarray, widths: Sequence[np.ndarray]) -> None:
+    """Where few rows leave a band very wide, let it run off the chart."""
+    usual = [np.median(each[np.isfinite(each)]) for each in widths if np.isfinite(each).any()]
+    if reach := 2 * max(usual, default=0):
         low, high = axes.get_ylim()
         reach += (np.nanmax(y) - np.nanmin(y)) / 4
         axes.set_ylim(max(low, np.nanmin(y) - reach), min(high, np.nanmax(y) + reach))

@@ -6,14 +6,17 @@ from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
+import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from dasknw.options import Job, Regression
-from dasknw.report import figures
+from dasknw.report import figures, residuals
+from dasknw.report.figures import Range
 from dasknw.report.slices import MOST_LINES, Slice
 from dasknw.report.text import few, percent, shown
 
 Facts = Mapping[str, Any]
+_DASHES = (":", "-.", "-")  # of pairs of quantiles, the innermost last
 _TUNED = ("bandwidth", "neighbors", "degree", "half_life")
 _SHOWN = ("train", "query", "output", "filters", "date", *Regression.model_fields)
 
@@ -33,11 +36,12 @@ def render(command: str, facts: Facts, slices: Sequence[Slice]) -> str:
         command=command,
         facts=facts,
         options=_options(facts),
-        fits=_fits(slices),
-        level=slices[0].level,
+        fits=_fits(slices, facts["options"]),
+        level=slices and slices[0].level,
         tuning=tuning,
         score_curves=_score_curves(tuning) if tuning else {},
         tradeoffs=_tradeoffs(facts) if "verdict" in facts else {},
+        residuals=residuals.charts(facts),
         version=version("dasknw"),
         now=dt.datetime.now(dt.UTC),
     )
@@ -53,20 +57,56 @@ def _options(facts: Facts) -> dict[str, Any]:
     }
 
 
-def _fits(slices: Sequence[Slice]) -> dict[str, list[dict[str, Any]]]:
-    charts = defaultdict(list)
-    alone = len({fit.target for fit in slices}) == len(slices)
+def _fits(slices: Sequence[Slice], options: Facts) -> dict[str, list[dict[str, Any]]]:
+    """Return the charts under each heading. All the classes of a target share theirs."""
+    slopes = {f"coefficient_{name}": name for name in options["regressors"]}
+    sections: dict[str, dict[tuple, list[Slice]]] = defaultdict(lambda: defaultdict(list))
     for fit in slices:
-        flat = len(fit.axes) == 2
-        charts[fit.target].append(
-            {
-                "image": figures.plane(fit) if flat else figures.line(fit, alone),
-                "wide": flat or alone,
-                "moved": [axis.name for axis in fit.axes],
-                "held": fit.held,
-            }
+        if fit.target in options["target"]:
+            heading = "The fit" + f" of {shown(fit.target)}" * (len(options["target"]) > 1)
+        elif fit.target in slopes:
+            heading = f"The coefficient of {shown(slopes[fit.target])}"
+        else:
+            heading = "The probability of each class"
+        sections[heading][tuple(axis.name for axis in fit.axes)].append(fit)
+
+    def chart(moved: tuple, fits: list[Slice], alone: bool) -> dict[str, Any]:
+        flat, fit = len(moved) == 2, fits[0]
+        ranges = _ranges(fit, options) if fit.target in options["target"] and not flat else []
+        return {
+            "image": figures.plane(fits) if flat else figures.line(fits, alone, ranges),
+            "wide": flat or alone,
+            "moved": list(moved),
+            "held": fit.held,
+            "ranges": ranges,
+            "slope": fit.target in slopes,
+        }
+
+    return {
+        heading: [chart(*each, len(charts) == 1) for each in charts.items()]
+        for heading, charts in sections.items()
+    }
+
+
+def _ranges(fit: Slice, options: Facts) -> list[Range]:
+    """Pair the quantiles from the outside in. Ranges dwarf a curve, so they must be asked for."""
+    levels, names = options["quantiles"], [n for n in fit.columns if n.startswith("quantile_")]
+    pairs = [sorted({at, len(levels) - 1 - at}) for at in range((len(levels) + 1) // 2)]
+    if len(pairs) > len(_DASHES):
+        pairs = [pairs[0], pairs[len(pairs) // 2], pairs[-1]]
+    found = [
+        Range(
+            " and ".join(f"{100 * levels[at]:g}%" for at in pair),
+            tuple(names[at] for at in pair),
+            True,
+            dashes,
         )
-    return dict(charts)
+        for pair, dashes in zip(pairs, _DASHES[-len(pairs) :], strict=False)
+    ]
+    ends = "outcome_lower", "outcome_upper"
+    if options["interval"] and not np.isin(fit.columns[ends[0]], (0, 1)).all():  # of a probability
+        found.append(Range(f"{percent(fit.level)} of outcomes", ends, False))
+    return found
 
 
 def _score_curves(tuning: Facts) -> dict[str, str]:

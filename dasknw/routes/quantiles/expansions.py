@@ -224,7 +224,7 @@ class _Pass:
                 members, weights = run.members[start:stop], run.weights[start:stop]
                 if isinstance(state, Samples):
                     step = 1 + len(members) // _SAMPLE
-                    sample = tree.rows[members[::step], keys:]
+                    sample = tree.rows[members[::step], keys : keys + 1 + plain.layout.targets]
                     sample[:, 0] = weights[::step] * step
                     state.each[cell] = _thinned(np.vstack([state.each[cell], sample]))
                     continue

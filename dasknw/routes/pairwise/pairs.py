@@ -14,7 +14,7 @@ import numpy as np
 from dasknw.model.encoder import Queries
 from dasknw.model.fit import Fit
 from dasknw.model.signature import KernelSignature
-from dasknw.model.terms import WEIGHT, Term
+from dasknw.model.terms import CLUSTER, WEIGHT, Term
 from dasknw.progress.meters import check_stopped
 from dasknw.routes.pairwise import bounds, functions, ranks
 from dasknw.routes.pairwise.accumulators import UNSPLIT, InLanes, leaf_size
@@ -57,9 +57,9 @@ class Pairs(NamedTuple):
 
 
 def plain_fit(fit: Fit) -> Fit:
-    """Return the fit for rows whose keys are followed by w, and by each y over its `unit`."""
+    """Return the fit for rows whose keys are followed by w, each y / `unit` and any cluster."""
     fit = fit.strict()  # which masks a query's own row, where the sums subtract it
-    channels = WEIGHT, *fit.layout.of_targets(1)
+    channels = WEIGHT, *fit.layout.of_targets(1), *[CLUSTER] * bool(fit.encoder.clusters)
     layout = replace(fit.layout, channels=channels, recentred=True, wild=False)
     terms = tuple(Term(WEIGHT, each) for each in fit.signature.basis(fit.signature.degree))
     signature = replace(fit.signature, layout=layout, exp_degree=11, terms=terms)

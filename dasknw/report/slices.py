@@ -20,7 +20,7 @@ from dasknw.options import Regression
 from dasknw.report.typical import commonest, typical
 from dasknw.sources.memory import MemorySource
 
-MOST_TARGETS, MOST_LINES, MOST_LABELS = 3, 6, 12
+MOST_TARGETS, MOST_LINES, MOST_LABELS, MOST_CLASSES = 3, 6, 12, 8
 _FINE, _COARSE = 64, 20  # points along each side of the plane. A line has three times as many
 _PATIENCE_SECONDS = 20  # a finer picture is not worth more
 _TOL = 1e-4  # less than a pixel
@@ -66,7 +66,7 @@ def slices(run: Run, options: Regression) -> list[Slice]:
     [result] = predict(run, [options], queries)
 
     found = []
-    for target in run.model.variables.targets[:MOST_TARGETS]:
+    for target in _drawn_targets(run):
         start = 0
         for sweep in sweeps:
             shape = [len(axis.values) for axis in sweep]
@@ -79,6 +79,16 @@ def slices(run: Run, options: Regression) -> list[Slice]:
             held = {name: a.said or a.held[0] for name, a in axes.items() if name not in moved}
             found.append(Slice(target, sweep, columns, held, level))
     return found + _coefficients(found, options)
+
+
+def _drawn_targets(run: Run) -> list[str]:
+    """Return the first few targets, or those of the commonest classes that may be named."""
+    variables, sample = run.model.variables, run.model.training.sample
+    if not variables.classes:
+        return list(variables.targets[:MOST_TARGETS])
+    codes = pa.array(variables.classes.codes(sample[variables.classes.column]))
+    common = commonest(codes)[:MOST_CLASSES].to_pylist()
+    return [variables.targets[int(code)] for code in sorted(common)]
 
 
 def _coefficients(fits: list[Slice], options: Regression) -> list[Slice]:

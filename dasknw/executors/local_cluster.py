@@ -28,6 +28,15 @@ SETTINGS = {
     "distributed.worker.memory.pause": False,
     "distributed.worker.profile.enabled": False,
 }
+# Collecting garbage among freshly imported modules, and again at exit, takes half a second.
+_PRELOAD = """
+import atexit, gc
+gc.disable()
+import dasknw.engine.scoring
+gc.freeze()
+gc.enable()
+atexit.register(gc.freeze)
+"""
 
 
 def start_local_cluster(workers: int | None, each: str | None) -> ClusterExecutor:
@@ -43,6 +52,7 @@ def start_local_cluster(workers: int | None, each: str | None) -> ClusterExecuto
                 cluster = LocalCluster(
                     worker_class=_Nanny,
                     n_workers=workers,
+                    preload=[_PRELOAD],
                     threads_per_worker=threads,
                     host="127.0.0.1",
                     dashboard_address="127.0.0.1:0",

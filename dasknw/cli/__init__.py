@@ -1,5 +1,7 @@
 """The `dasknw` command: results on standard output, all else on standard error."""
 
+import atexit
+import gc
 import io
 import json
 import logging
@@ -24,6 +26,7 @@ class _Notices(logging.Handler):
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return 0, or 2 for a bad job or input, or 1 for any other failure."""
+    atexit.register(gc.freeze)  # a last collection of Numba's objects takes 0.4 s
     request = parse(COMMANDS, arguments)
     command = COMMANDS[request.command]
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that cannot be shown must not fail a run

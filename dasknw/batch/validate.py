@@ -63,6 +63,7 @@ def validate(job: JobFile = None, **options: Any) -> Record:
             "options": describe_options(dated),
             **describe_fit(run.model, regression),
             "tuning": tuning,
+            "snapshots": inputs.snapshots(),
             "status": {name: statuses[name] for name in STATUSES},
             "route": describe(work)["route"],
             "recomputed_queries": outcome.recomputed,

@@ -72,6 +72,7 @@ def run_job(job: Job) -> Record:
             "query_rows": queries.rows,
             "tuning": tuning,
             "inputs": inputs.digest(),
+            "snapshots": inputs.snapshots(),
             "train_files": len(inputs.train.files),
             "train_files_read": len(inputs.train.files if searched else outcome.files_read),
             "status": {name: statuses[name] for name in STATUSES},

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import uuid
@@ -15,6 +16,12 @@ os.environ.update(
     AWS_DEFAULT_REGION="us-east-1",
     AWS_EC2_METADATA_DISABLED="true",
 )
+
+
+def pytest_collection_finish():
+    """Searching the imported libraries for garbage would take a tenth of the run."""
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 20)
 
 
 class Bucket(NamedTuple):

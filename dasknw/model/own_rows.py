@@ -14,6 +14,7 @@ import numpy as np
 from dasknw.model.columns import Columns, numbers
 from dasknw.model.encoder import Encoder, Queries
 from dasknw.model.fit import Fit, exp_degree
+from dasknw.model.robustness import factor_column
 from dasknw.model.sums import SHIFT, Sums, bound_column, sum_column
 from dasknw.model.terms import Term
 
@@ -69,7 +70,10 @@ class _Encoder(Encoder):
 
     @property
     def query_columns(self) -> list[str]:
-        return self.masked.train_columns
+        """They are the same for all the fits of a job, as those of other encoders are."""
+        targets = self.variables.target_columns
+        factors = map(factor_column, targets if self.factor else ())
+        return list(dict.fromkeys([*self.masked.train_columns, *targets, *factors]))
 
     def queries(self, batches: Sequence[Columns], finite_differences: bool) -> Queries:
         plain, layout, end = super().queries(batches, finite_differences), self.masked.layout, 0

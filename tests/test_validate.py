@@ -1,0 +1,202 @@
+"""`dasknw validate`: each row's held-out prediction, residual and z-score, and their metrics."""
+
+import json
+
+import naive
+import numpy as np
+import pandas as pd
+import pytest
+import support
+from numpy.testing import assert_allclose, assert_array_equal
+
+import dasknw
+from dasknw import InputError
+from dasknw.cli import main
+
+MEAN = {"target": "y", "features": ["x"], "bandwidth": 0.05}
+LOWESS = MEAN | {"bandwidth": 1, "kernel": "tricube", "degree": 1, "neighbors": 25}
+
+
+def table(rows=90, seed=0):
+    random = np.random.default_rng(seed)
+    x, g = random.integers(1024, size=rows) / 1024, random.integers(3, size=rows)
+    y = np.sin(6 * x) + 0.2 * random.normal(size=rows)
+    return pd.DataFrame({"x": x, "g": g, "y": y, "w": random.integers(4, size=rows)})
+
+
+def validated(folder, train, **options):
+    parts = support.write_parts(train, folder / "train", 3)
+    record = dasknw.validate(train=parts, output=folder / "output", **options)
+    return dasknw.read(folder / "output"), record
+
+
+def held_out(train, allowed, **options):
+    """Predict each row from those that `allowed(row)` flags."""
+    each = (
+        naive.score(train[allowed(row)], train.loc[[row.Index]], **options)
+        for row in train.itertuples()
+    )
+    return pd.concat(each, ignore_index=True)
+
+
+def left_out(train, **options):
+    return held_out(train, lambda row: train.index != row.Index, **options)
+
+
+def assert_same(result, expected):
+    assert_allclose(result.prediction, expected.prediction, 0, 1e-8)
+    assert_allclose(result.kernel_mass, expected.kernel_mass, 1e-6)
+
+
+@pytest.mark.parametrize("route", support.GAUSSIAN)
+def test_a_row_is_left_out_on_every_route_even_where_it_outweighs_the_rest(route, tmp_path):
+    train = table()
+    train.loc[:2, "x"], train.loc[9, "y"], train.loc[10, "x"] = [1.2, 1.7, 1.7], np.nan, np.nan
+    train.loc[3, ["x", "w"]] = 3, 1
+    result, record = validated(tmp_path, train, **MEAN, weight="w", route=route)
+    assert_same(result, left_out(train, **MEAN, weight="w"))
+    assert record["route"] == route
+    assert 0 < record["recomputed_queries"] < 9
+    assert_array_equal(result[train.columns], train)
+    assert_allclose(result.residual, train.y - result.prediction)
+
+
+@pytest.mark.parametrize("route", ["pruned", "moments", "sorted"])
+@pytest.mark.parametrize("neighbors", [1, 25, 170])
+def test_a_row_is_not_its_own_neighbour(route, neighbors, tmp_path):
+    train = table(190 if neighbors > 100 else 60)
+    train.loc[::9, "y"] = np.nan
+    options = LOWESS | {"neighbors": neighbors}
+    result, record = validated(tmp_path, train, **options, route=route)
+    some = train[:30]
+    expected = (naive.score(train.drop(at), some.loc[[at]], **options) for at in some.index)
+    assert_same(result[:30], pd.concat(expected))
+    assert record["recomputed_queries"] < 9 or neighbors == 1
+
+
+def test_a_fill_value_does_not_spoil_its_own_prediction(tmp_path):
+    train = table()
+    train.loc[5, "y"] = 9.97e36
+    result, _ = validated(tmp_path, train, **MEAN)
+    assert_allclose(result.prediction[5], naive.score(train.drop(5), train[5:6], **MEAN).prediction)
+    assert result.z_score[5] > 1e36
+
+
+def test_a_group_is_left_out_together(tmp_path):
+    train = table()
+    result, record = validated(tmp_path, train, **MEAN, validation="group:g")
+    assert_same(result, held_out(train, lambda row: train.g != row.g, **MEAN))
+    assert record["validation"] == "group:g"
+
+
+@pytest.mark.parametrize("route", ["direct", "sorted"])
+@pytest.mark.parametrize("days", [0, 2])
+def test_forward_sees_only_earlier_days(route, days, tmp_path):
+    train = table(60)
+    day = np.arange(60) // 3
+    train["t"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(24 * day + 6 * (train.index % 3), "h")
+    options = {"target": "y", "features": ["t"], "bandwidth": "2d", "kernel": "exponential"}
+    late = {"past_only": "t", "gap": f"{days}d"} if days else {}
+    result, record = validated(tmp_path, train, **options, **late, route=route)
+    assert_same(
+        result,
+        held_out(train, lambda row: day < day[row.Index] - days, **options).fillna(
+            {"kernel_mass": 0}
+        ),
+    )
+    assert (record["validation"], record["held_out"]) == ("forward", 57 - 3 * days)
+
+
+def test_metrics_are_those_of_the_written_rows(tmp_path):
+    options = MEAN | {"interval": 0.8, "quantiles": [0.25], "weight": "w", "prefix": "nw_"}
+    rows, record = validated(tmp_path, table(300), **options, filters=[["g", "<", 2]])
+    assert_array_equal(rows.y, table(300).query("g < 2").y)
+    error, mean = rows.nw_residual, lambda values: np.average(values, weights=rows.w)
+    inside = rows.y.between(rows.nw_outcome_lower, rows.nw_outcome_upper)
+    expected = {
+        "rmse": mean(error**2) ** 0.5,
+        "mae": mean(abs(error)),
+        "r2": 1 - mean(error**2) / mean((rows.y - mean(rows.y)) ** 2),
+        "held_out": (rows.w > 0).sum(),
+    }
+    assert {name: record[name] for name in expected} == pytest.approx(expected)
+    below = mean(rows.y <= rows["nw_quantile_0.25"])
+    assert record["coverage"] == pytest.approx({"outcome": mean(inside), "quantile_0.25": below})
+    assert_allclose(rows.nw_z_score, error / np.hypot(rows.nw_std_dev, rows.nw_std_error))
+
+
+def test_spreads_leave_the_row_out_too(tmp_path):
+    train = table()
+    result, _ = validated(tmp_path, train, **MEAN, interval=0.9, route="cells")
+    expected = left_out(train, **MEAN, interval=0.9)
+    for name in ("n_effective", "std_dev", "std_error", "lower", "outcome_upper"):
+        assert_allclose(result[name], expected[name], 1e-5, 1e-6, err_msg=name)
+
+
+def test_counts_have_a_deviance_and_labels_an_accuracy(tmp_path):
+    train = table(300).assign(
+        e=lambda rows: 5 + 10 * rows.g, label=lambda rows: (rows.y > 0).astype(str)
+    )
+    train["y"] = np.random.default_rng(1).poisson(train.e * (1 + train.x))
+    rows, record = validated(tmp_path, train, **MEAN, family="poisson", exposure="e", interval=0.9)
+    expected = rows.prediction * rows.e
+    deviances = 2 * (rows.y * np.log(rows.y.clip(1e-300) / expected) - rows.y + expected)
+    assert record["deviance"] == pytest.approx(deviances.sum() / rows.e.sum())
+    assert_allclose(rows.z_score, (rows.y - expected) / expected**0.5)
+    assert 0.88 < record["coverage"]["outcome"] < 0.99
+    job = MEAN | {"train": tmp_path / "train", "output": tmp_path / "output", "target": "label"}
+    record, rows = dasknw.validate(**job), dasknw.read(tmp_path / "output")
+    own = rows.probability_True.where(rows.label == "True", rows.probability_False)
+    assert record["accuracy"] == pytest.approx((rows.prediction == rows.label).mean())
+    assert record["log_loss"] == pytest.approx(-np.log(own.clip(1e-15)).mean())
+
+
+def test_robust_z_scores_flag_spikes_and_spare_clean_rows(tmp_path):
+    train = table(5000).assign(x=np.random.default_rng(2).random(5000))
+    spike = np.random.default_rng(3).random(5000) < 0.02
+    train["y"] = np.sin(6 * train.x) + 0.2 * (
+        np.random.default_rng(4).normal(size=5000) + 30 * spike
+    )
+    rows, record = validated(tmp_path, train, **MEAN | {"bandwidth": 0.004}, robust=3)
+    flagged = abs(rows.z_score) > 4
+    assert flagged[spike].all()
+    assert flagged[~spike].mean() < 0.002
+    assert 0.95 < rows.z_score[~spike].std() < 1.05
+    assert record["outliers"] == flagged.sum()
+
+
+def test_the_command_leaves_the_scores_of_a_job_alone(tmp_path, capsys):
+    table().to_parquet(tmp_path / "rows.parquet")
+    places = {"train": "rows.parquet", "query": "absent", "output": "scores"}
+    job = tmp_path / "job.toml"
+    job.write_text("\n".join(f"{k} = {json.dumps(v)}" for k, v in (MEAN | places).items()))
+    assert main(["validate", str(job), "--json"]) == 0
+    rmse = json.loads(capsys.readouterr().out)["rmse"]
+    assert not (tmp_path / "scores").exists()
+    assert main(["validate", str(job), "--output", str(tmp_path / "held")]) == 0
+    assert f"RMSE       {rmse:.4g}" in capsys.readouterr().out
+    assert dasknw.read(tmp_path / "held").attrs["run"]["rmse"] == pytest.approx(rmse)
+
+
+def test_faults_are_named(tmp_path):
+    with pytest.raises(InputError, match=r"training rows have a column 'Residual'.*`prefix`"):
+        validated(tmp_path, table().assign(Residual=0, id=range(90)), **MEAN)
+    with pytest.raises(InputError, match="No row of 'y' can be predicted from others"):
+        dasknw.validate(train=tmp_path / "train", **MEAN, by=["id"])
+
+
+def test_diagnose_points_to_outliers_and_a_robust_job_is_judged_without_them(tmp_path):
+    train = table(1000)
+    train.loc[::50, "y"] += 10
+    job = MEAN | {"train": support.write_parts(train, tmp_path / "train", 1), "bandwidth": 0.02}
+    plain, robust = dasknw.diagnose(**job), dasknw.diagnose(**job, robust=3)
+    assert any("2.0% of the held-out rows" in w and "robust = 3" in w for w in plain["warnings"])
+    assert 20 <= robust["rejected_rows"]["y"] < 24
+    assert robust["holdout_rmse"]["kernel"] < 0.23 < 1 < plain["holdout_rmse"]["kernel"]
+
+
+def test_the_report_shows_the_residuals(tmp_path):
+    _, record = validated(tmp_path, table(), **MEAN, robust=1, report=tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    assert f"{record['outliers']} of 90 rows lie beyond 4 deviations" in page
+    assert 'alt="Rows by the size of their residuals"' in page

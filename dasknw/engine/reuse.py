@@ -41,7 +41,8 @@ class Reuse:
             for value in (getattr(options, name) for name in Regression.model_fields)
         ]
         # Each table has its own namespace. Digits are dropped, so that dated paths share one.
-        table = re.sub(r"\d+", "", chunks[0].origin.partition("=")[0].rpartition("/")[0])
+        folder = chunks[0].table or chunks[0].origin.partition("=")[0].rpartition("/")[0]
+        table = re.sub(r"\d+", "", folder)
         self._namespace = _digest(code_digest(), settings, table)
         self._copies = _digest(self._namespace, "copies")
         self.targets: tuple[str, ...] = ()  # once they are known: a new class changes every sum

@@ -1,17 +1,19 @@
 """Whole commands, Parquet to Parquet, on two workers of 1 GiB. `billion` needs 30 GB of disk."""
 
 import os
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
 from functools import cache
+from typing import Any
 
 import commands
 import harness
 import pandas as pd
 import peers
 from commands import CLUSTER, MAP, QUERIES, Run, parts
-from harness import Row, Size, duration, ratio, verdict
+from harness import Row, Size, duration, megabytes, ratio, verdict
 from workloads import WORKLOADS, draw, names
 
 from dasknw import KernelRegressor
@@ -80,11 +82,13 @@ def lake(size: Size) -> Iterator[Row]:
     features, rows, queries, bandwidth = WORKLOADS["map"]
     x, y = draw(size(rows), features, 0)
     peer = harness.measure_peer(
-        peers.kdepy, x, y, draw(size(queries), features, 0, 1)[0], bandwidth
+        peers.finufft, x, y, draw(size(queries), features, 0, 1)[0], bandwidth
     )
-    share = run.seconds / peer.seconds
-    comparison = f"{ratio(share)} KDEpy's {duration(peer.seconds)} on a tenth of the rows"
-    yield row(f"lake: {name}", run, error, comparison, verdict("within 2x", share <= 2))
+    speed = 10 * peer.seconds / run.seconds
+    comparison = (
+        f"{ratio(speed)} the speed per row of FINUFFT's {duration(peer.seconds)} on a tenth"
+    )
+    yield row(f"lake: {name}", run, error, comparison, verdict("2x", speed >= 2))
 
 
 def pair(small: tuple[str, Run, str], large: tuple[str, Run, str]) -> Iterator[Row]:
@@ -100,23 +104,37 @@ def queries(size: Size) -> Iterator[Row]:
     return pair(lake_run(1, 1, size), lake_run(1, 100, size))
 
 
-def nightly(size: Size) -> Iterator[Row]:
+def nightly(size: Size, cluster: dict[str, Any] = CLUSTER) -> Iterator[Row]:
     train, (old, new) = parts(303, size(FILE)), parts(2, size(FILE), first=QUERIES)
-    kept = {"cache": str(commands.FOLDER / "cache")}
+    folder, where = commands.FOLDER / "cache", "" if cluster else ", embedded"
+    job, kept = MAP | cluster, {"cache": str(folder)}
     compile_lake(size)
-    first = commands.score(train=train[:300], query=old, **MAP, **CLUSTER, **kept)
-    yield row("first night: 300 files, filling the cache", first, "")
-    cold = commands.score(train=train, query=new, **MAP, **CLUSTER)
-    yield row("second night: 303 files, from nothing", cold, "")
-    warm = commands.score(train=train, query=new, **MAP, **CLUSTER, **kept)
+    commands.score(train=train[:3], query=old, **MAP, **kept)  # compiles the cache's own code
+    shutil.rmtree(folder)
+    first = commands.score(train=train[:300], query=old, **job, **kept)
+    stored, data = (
+        sum(p.stat().st_size for p in folder.rglob("*")),
+        sum(map(os.path.getsize, train)),
+    )
+    sizes = f"{megabytes(stored)} for {megabytes(data)} of data"
+    goal = verdict("no larger", stored <= data)
+    yield row(f"first night: 300 files, filling the cache{where}", first, "", sizes, goal)
+    cold = commands.score(train=train, query=new, **job)
+    yield row(f"second night: 303 files, from nothing{where}", cold, "")
+    warm = commands.score(train=train, query=new, **job, **kept)
     speed, read = cold.seconds / warm.seconds, warm.record["train_files_read"]
     yield row(
-        "second night, with the cache",
+        f"second night, with the cache{where}",
         warm,
         commands.spot_error(train, **MAP),
         f"{ratio(speed)} faster, {read} files read",
-        f"{verdict('5x', speed >= 5)}; {verdict('only new files', read == 3)}",
+        f"{verdict('8x', speed >= 8)}; {verdict('only new files', read == 3)}",
     )
+    shutil.rmtree(folder)
+
+
+def nightly_embedded(size: Size) -> Iterator[Row]:
+    return nightly(size, {})
 
 
 def billion(size: Size) -> Iterator[Row]:
@@ -144,5 +162,5 @@ def start_up(size: Size) -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    cases = [start_up, dense, lake, rows, queries, nightly, billion]
+    cases = [start_up, dense, lake, rows, queries, nightly, nightly_embedded, billion]
     harness.main({case.__name__.replace("_", "-"): case for case in cases}, __doc__)

@@ -66,10 +66,12 @@ def in_leaves(fit: Fit, columns: Columns) -> tuple[Leaves, np.ndarray]:
     starts = np.unique(nodes[nodes[:, tree.START] < len(order), tree.START])
     starts = starts[np.unique(starts // (_LEAF_ROWS // 8), return_index=True)[1]]
     ends = np.r_[starts[1:], len(order)]
-    places = points(fit, placed.rows.take(order, axis=0))
+    keys, axes = placed.rows.take(order, axis=0), fit.layout.axes
     spans = np.column_stack([starts, ends, 0 * ends, 0 * ends])
-    boxes = tree.boxes_of(places, spans, places.shape[1], order[:0])[:, :-1].copy()
-    del placed, places
+    boxes = tree.boxes_of(keys, spans, axes, order[:0])
+    first, last = (points(fit, keys[at])[:, 0] for at in (starts, ends - 1))  # groups are in order
+    boxes = np.column_stack([first, boxes[:, :axes], last, boxes[:, axes:-1]])
+    del placed, keys
     codings, words, word_ends = packed(take(columns, order), ends)
     data, edges = words.view(np.uint8), 8 * np.r_[0, word_ends]
     return Leaves(codings, boxes, ends - starts, edges, np.array(_checksums(data, edges))), data

@@ -81,7 +81,8 @@ def test_a_duration_target_gives_durations(way, unit):
     seconds = score(way, TRAIN, QUERY, **options)
     result = score(way, TRAIN.assign(y=TRAIN.y.astype("m8[s]").dt.as_unit(unit)), QUERY, **options)
     durations = result.select_dtypes("timedelta")
-    assert list(durations) == ["prediction", "std_dev", "std_error", "lower", "upper"]
+    bounds = ["lower", "upper", "outcome_lower", "outcome_upper"]
+    assert list(durations) == ["prediction", "std_dev", "std_error", *bounds]
     assert_frame_equal(result.assign(**durations / pd.Timedelta("1s")), seconds, atol=1e-6)
 
 

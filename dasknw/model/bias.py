@@ -1,7 +1,7 @@
 """How far smoothing may have moved a prediction from the true curve.
 
 The fit's residuals are fitted again, in ways that have less bias, and the value of that second fit
-at the query estimates the first one's. A local quadratic does so along one or two columns. For
+at the query estimates the first one's. A local quadratic does so along a few columns. For
 all else the weights are squared, which narrows the window in every respect at once.
 """
 
@@ -23,6 +23,8 @@ _RIDGES = (0.0, 1e-3, 0.1)  # by a term's degree: the share by which its diagona
 _PEAK = 3.0  # a quadratic misses more of a sharp peak than it finds
 _NARROWING = 3.0  # squared weights remove about a third of the bias, or more
 _UNSEEN = 0.45  # the squared bias that estimates may miss, in variances of the prediction
+_MOST_COUNTED = 10  # columns, each of which adds that much where no quadratic is fitted
+_MOST_CURVED = (2, 4, 0)  # by degree: the columns up to which a quadratic's sums are affordable
 _LANES = 64  # queries whose matrices stay in the first-level cache
 
 
@@ -45,7 +47,7 @@ def quadratic(signature: KernelSignature) -> list[Monomial]:
     windowed = _windowed(signature)
     swept = isinstance(signature.metric, Manhattan) and len(windowed) > 1  # sweeps have no moments
     unsuited = swept or signature.regressors or has_pole(signature.kernel)
-    if unsuited or signature.degree == 2 or not 0 < len(windowed) <= 2:
+    if unsuited or not 0 < len(windowed) <= _MOST_CURVED[signature.degree]:
         return []
     return list(dict.fromkeys(signature.basis(signature.degree) + monomials(windowed, 2)))
 
@@ -71,7 +73,8 @@ def estimate(local: LocalFit, error: np.ndarray) -> Bias:
         variance = 1 + excess + np.minimum(_UNSEEN, 2 * excess)  # rows on the query have no bias
     else:
         tied = signature.degree > 0 and (local.solution.pivots[1:] == np.inf).all(axis=0)
-        variance = 1 + _UNSEEN * np.where(tied, labelled, bool(fit.layout.axes) or labelled)
+        columns = min(len(_windowed(signature)) or fit.layout.axes, _MOST_COUNTED)
+        variance = 1 + _UNSEEN * np.maximum(np.where(tied, 0, columns), labelled)
     least, most = np.minimum(near, far), np.maximum(near, far)
     if labelled or (fit.layout.axes and not basis):
         shift = _NARROWING * _refit(local, signature.basis(local.degree), 2)[0]

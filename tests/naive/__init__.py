@@ -371,10 +371,14 @@ class Regression:
         finite = np.array([self.width(name) < np.inf for name in self.axes], bool)
         swept = self.metric == "manhattan" and finite.sum() > 1
         unsuited = swept or self.metric == "cosine" or self.kernel in INVERSE or self.degree == 2
-        curved = tangents[:, finite] if 0 < finite.sum() <= 2 and not unsuited else None
+        curved = (
+            tangents[:, finite]
+            if 0 < finite.sum() <= 2 + 2 * self.degree and not unsuited
+            else None
+        )
         decays = any(amount(each) < np.inf for each in self.half_life.values())
         labelled = bool(self.labels or self.ordinal or decays)
-        return bands.Window(fit, weights, curved, finite.any(), labelled)
+        return bands.Window(fit, weights, curved, finite.sum(), labelled)
 
     def group(self, row):
         same = [self.x[name] == row[name] for name in self.by]

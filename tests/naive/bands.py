@@ -17,7 +17,7 @@ class Window:
     fit: object  # a `naive.Fit`
     weights: np.ndarray
     curved: np.ndarray | None  # the offsets along which a quadratic estimates the bias, if any do
-    smooths: bool  # some continuous feature has a finite bandwidth
+    smooths: int  # how many continuous columns have a finite bandwidth
     labelled: bool  # categories or a half-life weigh the rows
     clusters: np.ndarray | None = None
 
@@ -59,7 +59,7 @@ class Window:
     def bias(self, error):
         """Return the least and greatest shifts of the band's centre, and its widening."""
         fit, weights, shifts = self.fit, self.weights, np.zeros(2)
-        variance = 1 + 0.45 * (self.smooths or self.labelled)
+        variance = 1 + 0.45 * min(self.smooths or self.labelled, 10)
         if self.curved is not None:
             pairs = itertools.combinations_with_replacement(self.curved.T, 2)
             linear = [] if max(fit.powers) else list(self.curved.T)

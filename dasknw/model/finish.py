@@ -16,7 +16,7 @@ from dasknw.model.terms import WEIGHT
 _BATCH_VALUES = 1 << 17  # so that a batch's arrays stay in cache
 # A term is dropped if less than this share of it is its own. The first may be all rounding, and
 # the second is tried where what is left is too shaky.
-_SINGULAR = (1e-11, 1e-5)
+SINGULAR = (1e-11, 1e-5)
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def _fill(out: Quantities, sums: LocalSums, certify: bool) -> np.ndarray | bool:
     out["status"][:] = mass < sums.faint
     np.copyto(out["status"], np.uint8(results.NO_SUPPORT), where=~waiting)
     degrees = range(top, -1 if fit.signature.regressors else 0, -1)
-    attempts = [(degree, share) for degree in degrees for share in _SINGULAR]
+    attempts = [(degree, share) for degree in degrees for share in SINGULAR]
     for attempt, (degree, singular) in enumerate([*attempts, (0, 1.0)]):  # which leaves the mean
         # A compact kernel's sums are exact, unless its regressors have been lifted.
         inexact = not fit.signature.compact or bool(fit.signature.regressors)

@@ -47,7 +47,7 @@ def test_they_match_the_reference(way, options):
 def test_rows_that_exceed_memory_give_the_same_errors(shuffles):
     train, options = panel(4000, 300), JOB | {"route": "direct"}
     run, *rest = support.prepare(train, QUERY, **options)
-    run.executor.memory, run.executor.shuffles = 100_000, shuffles
+    run.executor.memory, run.executor.eager = 100_000, shuffles
     plan = make_plan(run, *rest)
     assert not plan.routes[0].visits.index_bytes and plan.batch < len(train) / 9
     assert_frame_equal(support.frame_of(run, *rest), support.score("direct", train, QUERY, **JOB))

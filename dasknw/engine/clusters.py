@@ -62,7 +62,7 @@ def _partitioned(graph: Graph, label: str, at: int, asked: Ref) -> Iterator[Ref]
         (*known, share.source.send([chunk for unit in share.units for chunk in unit], executor))
         for share in graph.assignments(count)
     ]
-    if executor.shuffles:
+    if executor.eager:
         exchange = executor.shuffle(_send, senders, count, "Indexing")
         for number in range(count):
             yield graph.submit(_received, *known, asked, number, exchange, stage=label)

@@ -26,6 +26,7 @@ TIMED: dict[str, tuple[int, int, dict[str, Any]]] = {  # rows, features, options
     "curve": (2_000_000, 1, {"bandwidth": 0.01}),
     "map": (2_000_000, 2, {"bandwidth": 0.01}),
     "map, degree 1": (1_000_000, 2, {"bandwidth": 0.01, "degree": 1}),
+    "groups": (1_000_000, 2, {"bandwidth": 0.01, "validation": "group:id"}),
     "loess": (1_000_000, 1, LOESS | {"neighbors": 0.1}),
     "nearest": (500_000, 3, {"bandwidth": 1, "kernel": "uniform", "neighbors": 20}),
     "tail": (100_000, 2, {"bandwidth": 0.02, "kernel": "exponential"}),
@@ -73,7 +74,8 @@ def spikes(size: Size) -> Iterator[Row]:
 def timed(name: str, size: Size) -> Iterator[Row]:
     rows, features, options = TIMED[name]
     with tempfile.TemporaryDirectory() as folder:
-        job = job_for(field.points(size(rows), features, harness.SEED, 0), folder) | options
+        train = field.points(size(rows), features, harness.SEED, 0)
+        job = job_for(train.assign(id=train.index // 50), folder) | options
         scoring, written, measured = (
             harness.measure(work, budget=0).seconds
             for work in (

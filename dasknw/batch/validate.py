@@ -16,7 +16,6 @@ from dasknw.batch.publishing import open_publication
 from dasknw.batch.record import FORMAT, Record, as_json, describe_fit, describe_options, versions
 from dasknw.batch.report import write_report
 from dasknw.batch.tuned import tuned
-from dasknw.engine.description import describe
 from dasknw.engine.scoring import execute
 from dasknw.engine.survey import settled
 from dasknw.errors import InputError
@@ -65,7 +64,7 @@ def validate(job: JobFile = None, **options: Any) -> Record:
             "tuning": tuning,
             "snapshots": inputs.snapshots(),
             "status": {name: statuses[name] for name in STATUSES},
-            "route": describe(work)["route"],
+            "route": work.routes[0].name,
             "recomputed_queries": outcome.recomputed,
             "started": started,
             "finished": dt.datetime.now(dt.UTC),

@@ -21,7 +21,7 @@ from dasknw.model.terms import Term
 POSITION = "\0position"  # as a fold, it says that the queries are the training rows, each alone
 STEPS_OF = "\0steps of "  # with a column's name, names whole steps of it, which keep its order
 _MOST_OWN = 8  # times the weight of the other rows. Errors grow by that factor
-_ROUNDING = 4 * np.finfo(float).eps
+ROUNDING = 4 * np.finfo(float).eps
 
 
 def subtracting(masked: Fit) -> Fit:
@@ -29,17 +29,27 @@ def subtracting(masked: Fit) -> Fit:
     signature = masked.signature
     if not (signature.boundable and signature.named) or signature.named.pole:
         return masked
-    # These weigh the rows again, or from another place than their own.
-    if masked.finite_differences:
+    if masked.finite_differences:  # whose moved copies do not lie on the row
         return masked
     layout, budget = replace(masked.layout, folded=False), masked.error_budget / (2 * _MOST_OWN)
-    encoder = _Encoder(**_fields(masked.encoder, layout=layout, fold=None), masked=masked.encoder)
+    encoder = _Encoder(**fields_of(masked.encoder, layout=layout, fold=None), masked=masked.encoder)
     signature = replace(signature, layout=layout, exp_degree=exp_degree(budget))
     changes = {"signature": signature, "encoder": encoder, "error_budget": budget}
-    return _Fit(**_fields(masked, **changes), masked=masked)
+    return Subtracting(**fields_of(masked, **changes), masked=masked)
 
 
-def _fields(record: Any, **changes: Any) -> dict[str, Any]:
+def outweighs(term: Term, own: np.ndarray, rest: np.ndarray) -> np.ndarray | bool:
+    """Flag the queries whose own part of a sum leaves too little accuracy to the rest.
+
+    Only sums of positive values are tested. The others cancel no further than those do.
+    """
+    channel, monomial = term.channel, term.monomial
+    if term.slope or monomial[::2] != monomial[1::2] or (channel.power % 2 > channel.magnitude):
+        return False
+    return (own > 0) & (own > rest * _MOST_OWN ** (channel.weights + channel.power + len(monomial)))
+
+
+def fields_of(record: Any, **changes: Any) -> dict[str, Any]:
     return {each.name: getattr(record, each.name) for each in fields(record)} | changes
 
 
@@ -47,7 +57,7 @@ def _fields(record: Any, **changes: Any) -> dict[str, Any]:
 class _Queries(Queries):
     channels: np.ndarray  # (channels, queries): of each one's own row
     counted: np.ndarray  # whether that row is used at all
-    positions: np.ndarray
+    positions: np.ndarray  # or other folds
     fold: int  # the column that holds those under a mask
 
     def subset(self, positions: np.ndarray, centres: np.ndarray, reach: float) -> Queries:
@@ -57,7 +67,7 @@ class _Queries(Queries):
 
     def taken(self, positions: np.ndarray) -> Queries:
         """A search for neighbours needs only `counted`."""
-        return replace(self, **_fields(super().taken(positions)), counted=self.counted[positions])
+        return replace(self, **fields_of(super().taken(positions)), counted=self.counted[positions])
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,17 +91,22 @@ class _Encoder(Encoder):
         counted, positions = np.zeros(len(plain.rows), bool), np.empty(len(plain.rows))
         masked = replace(self.masked, by_column=True)
         for batch in batches:
-            part = slice(end, end := end + len(batch[POSITION]))
-            positions[part], places = numbers(batch[POSITION]), np.arange(part.start, end, 1.0)
+            folds = numbers(batch[str(masked.fold)])
+            positions[part := slice(end, end := end + len(folds))] = folds
+            if masked.fold != POSITION:  # see `own_folds`
+                continue
+            places = np.arange(part.start, end, 1.0)
             rows = masked.rows([{**batch, POSITION: places}]).T
             used = part if rows.shape[1] == len(places) else rows[layout.fold].astype(np.intp)
             channels[:, used], counted[used] = rows[layout.keys :], True
         own = {"channels": channels, "counted": counted, "positions": positions}
-        return _Queries(**_fields(plain, **own), fold=layout.fold)
+        return _Queries(**fields_of(plain, **own), fold=layout.fold)
 
 
 @dataclass(frozen=True, eq=False)
-class _Fit(Fit):
+class Subtracting(Fit):
+    """It sums all the rows. `masked` is the same fit with a mask, which recomputes for it."""
+
     subtracts = True
     masked: Fit = field(kw_only=True)
 
@@ -120,10 +135,7 @@ class _Fit(Fit):
             own, rest = own * unit**channel.weights, values[:, sum_column(signature, Term(channel))]
             rest -= own
             if channel in self.layout.bounded:
-                error = max(self.error_budget, _ROUNDING)
+                error = max(self.error_budget, ROUNDING)
                 values[:, bound_column(signature, channel)] += own * error
-            if channel.magnitude or channel.power % 2 == 0:  # these cancel wherever others do
-                cancelled |= (own > 0) & (
-                    own > rest * _MOST_OWN ** (channel.weights + channel.power)
-                )
+            cancelled |= outweighs(Term(channel), own, rest)
         return replace(sums, values=values), cancelled

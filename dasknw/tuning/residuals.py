@@ -90,7 +90,7 @@ class Residuals:
         return cls(options, run.model.variables, means.ravel().tolist(), z, write)
 
     def __call__(self, index: int, chunks: Sequence[Chunk], results: list[Result]) -> Judged:
-        [result], options, plain = results, self.options, list(map(unedited, chunks))
+        [result, *_], options, plain = results, self.options, list(map(unedited, chunks))
         names = list({*options.target, *filter(None, (options.weight, options.exposure))})
         batches = [batch for chunk in plain for batch in chunk.read(names, READ_ROWS)]
         rows = concatenated(batches) if batches else dict.fromkeys(names, np.empty(0))

@@ -15,6 +15,7 @@ from dasknw.engine.tasks import READ_ROWS, Partial, States
 from dasknw.executors.base import Ref
 from dasknw.model.encoder import Queries
 from dasknw.model.finish import Draft, finish
+from dasknw.model.own_folds import with_own_folds
 from dasknw.routes.base import PairRoute, Route, SummaryRoute
 from dasknw.routes.pairwise import neighbors
 from dasknw.routes.pairwise.accumulators import FEW_QUERIES, exact_accumulator
@@ -175,8 +176,9 @@ def _evaluate(
 
 
 def _draft(routes: list[Route], queries: list[Queries], sums: Partial) -> Drafts:
+    states = with_own_folds([route.fit for route in routes], sums.states)
     each = [
-        finish(route.fit, queries[at], sums.states[at], route.needs_certifying)
+        finish(route.fit, queries[at], states[at], route.needs_certifying)
         for at, route in enumerate(routes)
     ]
     return Drafts(each, sums.files_read)

@@ -227,3 +227,25 @@ def test_a_daily_cycle_is_drawn_by_its_own_clock():
 def test_a_decaying_mean_has_a_report_though_it_has_no_features(job):
     dasknw.score(**job | {"features": [], "bandwidth": "auto", "half_life": {"x": 0.1}})
     assert "y by x" in Page(Path(job["report"]).read_text()).text
+
+
+def test_quantiles_and_the_outcome_range_are_drawn_when_asked_for(job):
+    dasknw.score(**job, quantiles=[0.05, 0.5, 0.95], interval=0.9)
+    [curve] = Page(job["report"].read_text()).charts
+    assert {"5% and 95%", "50%", "90% of outcomes"} <= set(curve)
+
+
+def test_classes_share_a_chart_that_names_no_rare_one(job, train):
+    labels = np.array(["a", "b", "c", "d"])[(4 * train.x).astype(int)]
+    train.assign(y=["rare", *labels[1:]]).to_parquet(job["train"])
+    dasknw.score(**job)
+    [curves] = Page(job["report"].read_text()).charts
+    assert {text for text in curves if text.startswith("y = ")} == {f"y = {c}" for c in "abcd"}
+
+
+def test_a_coefficient_has_a_section_without_the_targets_quantiles(job, train):
+    train.to_parquet(job["query"])
+    dasknw.score(**job, regressors="z", quantiles=0.5, prefix="fitted_")
+    report = Page(job["report"].read_text())
+    assert "The coefficient of z" in report.text
+    assert ["50%" in chart for chart in report.charts] == [False, True, True, False]

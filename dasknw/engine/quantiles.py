@@ -1,7 +1,7 @@
 """Tasks that find a block's quantiles: on a tree in memory, or else in passes over the rows."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,6 +15,7 @@ from dasknw.model.encoder import Queries
 from dasknw.model.fit import Fit
 from dasknw.model.statistics.quantiles import polynomials, with_quantiles
 from dasknw.routes.base import Route
+from dasknw.routes.distinct import distinct
 from dasknw.routes.pairwise import pairs, tree
 from dasknw.routes.quantiles import costs, expansions, held, search
 from dasknw.routes.quantiles.expansions import Cells, Expansion
@@ -59,15 +60,27 @@ def filled(graph: Graph, label: str, at: int, size: int, queries: Ref, drafts: R
     return graph.submit(_filled, graph.routes, at, drafts, asked, graph.merged(found))
 
 
-def _asked(routes: list[Route], at: int, queries: list[Queries], drafts: "Drafts") -> Queries:
+@dataclass(frozen=True, kw_only=True)
+class _Asked(Queries):
+    """Of identical queries, only one is live."""
+
+    twins: np.ndarray  # for each query, the position of the one that is answered in its place
+
+
+def _asked(routes: list[Route], at: int, queries: list[Queries], drafts: "Drafts") -> _Asked:
     """Order the queries so that neighbours share a slab. Copies for gradients need nothing."""
     fit, steps = routes[at].fit, queries[at].steps
     asked = pairs.asking(queries[at], *polynomials(fit, drafts.each[at].quantities))
     live = asked.live if steps is None else asked.live[asked.live < steps.shape[1]]
-    live = tree.ordered(plain := pairs.plain_fit(fit), asked.rows, live, 64)[0]
+    plain, twins = pairs.plain_fit(fit), np.arange(len(asked.rows))
+    numbers, keys = distinct(asked.rows[live, : max(plain.layout.keys, 1)].T)
+    chosen = np.empty(len(keys), np.int64)
+    chosen[numbers] = live
+    twins[live] = chosen[numbers]
+    live = tree.ordered(plain, asked.rows, chosen, 64)[0]
     if routes[at].visits.cells:  # a cell that two slabs shared would be summed twice
         live = live[expansions.by_cell(plain, asked.rows[live])[1]]
-    return replace(asked, live=live)
+    return _Asked(**vars(asked) | {"live": live}, twins=twins)
 
 
 def _left(asked: Queries, found: Partial) -> Queries:
@@ -117,12 +130,12 @@ def _ended(work: Partial) -> Partial:
 
 
 def _filled(
-    routes: list[Route], at: int, drafts: "Drafts", asked: Queries, found: Partial
+    routes: list[Route], at: int, drafts: "Drafts", asked: _Asked, found: Partial
 ) -> "Drafts":
     each, pieces = list(drafts.each), found.states[at].arrays
     residuals = np.full((len(asked.rows), pieces[0][1].shape[1]), np.nan)
     for positions, answers in pieces:
         residuals[positions] = answers
-    quantities = with_quantiles(routes[at].fit, each[at].quantities, residuals)
+    quantities = with_quantiles(routes[at].fit, each[at].quantities, residuals[asked.twins])
     each[at] = replace(each[at], quantities=quantities)
     return drafts._replace(each=each, files_read=drafts.files_read | found.files_read)

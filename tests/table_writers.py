@@ -69,6 +69,27 @@ def delete_in_delta(table, add, rows, storage="u"):
     return path
 
 
+def move_checkpoint_to_sidecar(table, version):
+    """Make a checkpoint one of the second kind, whose files are listed apart."""
+    log = Path(table, "_delta_log")
+    old, part = log / f"{version:020}.checkpoint.parquet", log / "_sidecars/files.parquet"
+    part.parent.mkdir()
+    pq.write_table(pq.read_table(old, columns=["add", "remove"]), part)
+    old.unlink()
+    features = dict.fromkeys(
+        ["readerFeatures", "writerFeatures"], ("deletionVectors", "v2Checkpoint")
+    )
+    actions = {
+        "checkpointMetadata": {"version": version},
+        "protocol": logged(table, "protocol")[-1] | features,
+        "metaData": logged(table, "metaData")[-1],
+        "sidecar": {"path": part.name, "sizeInBytes": part.stat().st_size, "modificationTime": 0},
+    }
+    lines = (json.dumps({kind: action}) for kind, action in actions.items())
+    (log / f"{version:020}.checkpoint.{uuid.uuid4()}.json").write_text("\n".join(lines))
+    (log / "_last_checkpoint").write_text(json.dumps({"version": version, "size": 4}))
+
+
 def catalog_in(folder, **properties):
     from pyiceberg.catalog.sql import SqlCatalog
 

@@ -72,6 +72,7 @@ class Store:
         self._url, self._storage_options = url, storage_options
         self.path = path.rstrip("/")
         self._walked: dict[str, set[str]] = defaultdict(set)
+        self._info, self._listed = cache(self._ask_info), cache(self._ask_names)
         # A URL and its path end alike, but may begin in any way: abfs://lake@account/a is lake/a.
         # In a chain such as zip://a::s3://b.zip, the path is in the first link that is no cache.
         caches, head, self._tail = _CHAIN.findall(url)[0]
@@ -98,10 +99,7 @@ class Store:
         return None
 
     def names(self, folder: str) -> Collection[str]:
-        if folder in self._walked:
-            return self._walked[folder]
-        paths = retry(self._filesystem.ls, folder, detail=False)
-        return [path.rstrip("/").rpartition("/")[2] for path in paths]
+        return self._walked[folder] if folder in self._walked else self._listed(folder)
 
     def read(self, path: str) -> bytes:
         return retry(self._filesystem.cat_file, path)
@@ -131,7 +129,11 @@ class Store:
         reads = glob_reader(self.path[len(root) :].lstrip("/"))
         return (f for f in self.walk(root) if reads(f[0][len(root) :].lstrip("/").split("/")))
 
-    def _info(self, path: str) -> dict:
+    def _ask_names(self, folder: str) -> list[str]:
+        paths = retry(self._filesystem.ls, folder, detail=False)
+        return [path.rstrip("/").rpartition("/")[2] for path in paths]
+
+    def _ask_info(self, path: str) -> dict:
         try:
             info = retry(self._filesystem.info, path)
         except FileNotFoundError:

@@ -75,7 +75,7 @@ class ParquetChunk(Chunk):
     @cached_property
     def fingerprint(self) -> str:  # type: ignore[override]
         file = self.origin, self.file.size, self.file.version, self.footer_digest
-        rows = self.groups, self.start, self.rows, *filter(None, [self.deletions])
+        rows = self.groups, self.start, self.rows
         return digest(repr((file, rows, self.recipe.description)).encode())
 
     def read(self, columns: Sequence[str], rows: int) -> Iterator[Columns]:

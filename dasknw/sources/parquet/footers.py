@@ -1,11 +1,11 @@
 """Reads a Parquet footer, and keeps the little of it that planning needs."""
 
 import hashlib
+import json
 import posixpath
-from collections.abc import Container, Iterator
+from collections.abc import Collection, Container, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from json import JSONDecodeError
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,11 +13,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dasknw.errors import InputError
+from dasknw.options.points import AXES, axis_column
 from dasknw.sources.parquet.file_metadata import Metadata, lasting
 from dasknw.sources.parquet.logical_types import LogicalTypes, read_logical_types
 from dasknw.sources.parquet.meanings import Meaning, int96_unit, read_meanings
 from dasknw.sources.parquet.pandas_metadata import PandasLayout, RangeIndex, read_pandas_metadata
 from dasknw.sources.parquet.partitions import Partition, folder_values
+from dasknw.sources.parquet.points import check_points
 from dasknw.sources.parquet.statistics import all_null, contradict, value_ranges
 from dasknw.storage.files import DataFile
 from dasknw.storage.snapshots.base import Snapshot
@@ -47,13 +49,13 @@ class FileSchema:
     meanings: dict[str, Meaning]
     pandas: PandasLayout | None
     logical_types: dict[str, LogicalTypes]
-    # If the file is of a Delta or Iceberg table, `fields` are that table's, and this says where
-    # the file keeps each.
-    projection: dict[str, "Projected"] | None = None
+    # Where the file keeps the fields that it does not store as they are: all those of a Delta or
+    # Iceberg table, and the latitudes and longitudes of points.
+    projection: dict[str, "Projected"]
 
 
 class Projected(NamedTuple):
-    column: Column
+    column: Column | None  # none for an axis of points, which is no column of the result
     name: str | None  # in the file, unless it lacks the column
     meaning: Meaning
 
@@ -73,8 +75,10 @@ class Footer:
 class FooterReader:
     """Summarises footers, with statistics for the columns whose folded names are `wanted`."""
 
-    def __init__(self, wanted: Container[str], keep_all: bool) -> None:
+    def __init__(self, wanted: Collection[str], keep_all: bool) -> None:
         self._wanted = wanted
+        parted = ((name, *name.rpartition(".")) for name in sorted(wanted))
+        self._axes = {name: (of, axis) for name, of, _, axis in parted if of and axis in AXES}
         self._keep_all = keep_all
         self._shapes: dict[tuple, FileSchema] = {}
         self._metadata: dict[tuple, Metadata] = {}  # most files share theirs
@@ -88,13 +92,32 @@ class FooterReader:
             )
             groups = [metadata.row_group(at) for at in range(metadata.num_row_groups)]
             if table:
-                return self._of_table(footer, parquet, groups, table)
-            return self._plain(footer, parquet, groups, folder_values(file.url))
+                found = self._of_table(footer, parquet, groups, table)
+            else:
+                found = self._plain(footer, parquet, groups, folder_values(file.url))
+            return self._with_axes(found, parquet, file.origin) if self._axes else found
 
     def sources(self, footer: Footer) -> list[tuple]:
         """Say where each wanted column comes from, in a file of a Delta or Iceberg table."""
-        found = (footer.shape.projection or {}).values()
-        return [(c.name, at, c.default) for c, at, _ in found if c.name.casefold() in self._wanted]
+        found = footer.shape.projection.items()
+        wanted = ((name, each) for name, each in found if name.casefold() in self._wanted)
+        return [(name, each.name, each.column and each.column.default) for name, each in wanted]
+
+    def _with_axes(self, footer: Footer, parquet: pq.ParquetFile, origin: str) -> Footer:
+        """Add the wanted latitudes and longitudes of the file's points, as fields."""
+        shape, added = footer.shape, {}
+        names = {field.name.casefold(): field.name for field in shape.fields}
+        for wanted, (geometry, axis) in self._axes.items():
+            if wanted not in names and (name := names.get(geometry)):
+                stored = shape.projection[name].name if shape.projection else name
+                if stored:
+                    check_points(parquet, stored, origin)
+                added[axis_column(name, axis)] = Projected(None, stored, Meaning("point", axis))
+        if (key := (id(shape), "axes")) not in self._shapes:
+            fields = (*shape.fields, *(pa.field(name, pa.float64()) for name in added))
+            wider = replace(shape, fields=fields, projection=shape.projection | added)
+            self._shapes.setdefault(key, wider)
+        return replace(footer, shape=self._shapes[key])
 
     def _of_table(
         self, footer: bytes, parquet: pq.ParquetFile, groups: RowGroups, table: Snapshot
@@ -104,13 +127,16 @@ class FooterReader:
         old = frozenset(name for name, meaning in meanings.items() if meaning.form == "julian")
         if (key := (table, pa.schema(fields).serialize().to_pybytes(), old)) not in self._shapes:
             self._shapes.setdefault(key, _projected(table, fields, old, footer))
-        shape, ranges = self._shapes[key], {}
+        shape, ranges, kept = self._shapes[key], {}, {}
         paths = parquet.reader.column_paths
-        for column, name, meaning in (shape.projection or {}).values():
-            if column.name.casefold() in self._wanted and [name] in paths:
+        for column, (_, name, meaning) in shape.projection.items():
+            if name and column.casefold() in self._wanted and [name] in paths:
                 kind = next(field.type for field in fields if field.name == name)
-                ranges[str(name)] = value_ranges(groups, paths.index([name]), kind, meaning)
-        return Footer(digest(footer), shape, *_sizes(groups), ranges, None, {}, ())
+                ranges[name] = value_ranges(groups, paths.index([name]), kind, meaning)
+        if self._keep_all and (geo := (parquet.metadata.metadata or {}).get(b"geo")):
+            same = {column for column, each in shape.projection.items() if each.name == column}
+            kept = {b"geo": geo} if same.issuperset(json.loads(geo)["columns"]) else {}
+        return Footer(digest(footer), shape, *_sizes(groups), ranges, None, kept, ())
 
     def _plain(
         self, footer: bytes, parquet: pq.ParquetFile, groups: RowGroups, folders: Partition
@@ -141,7 +167,7 @@ class FooterReader:
         columns = schema.serialize().to_pybytes(), parquet_types, tuple(meanings.items())
         if (key := (columns, frozenset(void), pandas)) not in self._shapes:
             logical_types = read_logical_types(footer) if self._keep_all else {}
-            shape = FileSchema(tuple(fields), frozenset(void), meanings, pandas, logical_types)
+            shape = FileSchema(tuple(fields), frozenset(void), meanings, pandas, logical_types, {})
             self._shapes.setdefault(key, shape)
         shape, kept = self._shapes[key], self._metadata.setdefault(tuple(kept.items()), kept)
         return Footer(digest(footer), shape, group_rows, row_bytes, ranges, index, kept, misfiled)
@@ -188,7 +214,7 @@ def decoding(file: DataFile) -> Iterator[None]:
     except InputError:
         file.check_unchanged()
         raise
-    except (OSError, pa.ArrowInvalid, pa.ArrowNotImplementedError, JSONDecodeError) as error:
+    except (OSError, pa.ArrowInvalid, pa.ArrowNotImplementedError, json.JSONDecodeError) as error:
         file.check_unchanged()
         raise InputError(
             f"Cannot read {file.origin}: {str(error).strip().rstrip('.')}. "

@@ -73,7 +73,7 @@ class TableLayout:
 
     def slot(self, field: pa.Field, variant: Variant, decoded: bool = True) -> Slot:
         name = self._names[variant].get(self.key(field.name), field.name)
-        if found := (variant.shape.projection or {}).get(name):
+        if found := variant.shape.projection.get(name):
             return Slot(field, found.name or name, bool(found.name), found.meaning, found.column)
         meaning = variant.meaning(name)
         meaning = meaning if decoded else meaning._replace(form="")
@@ -106,7 +106,8 @@ class TableLayout:
         names: dict[str, str] = {}
         for variant in self._variants:
             for name in (*variant.stored, *variant.inner_keys):
-                names.setdefault(self.key(name), name)
+                if not (found := variant.shape.projection.get(name)) or found.column:
+                    names.setdefault(self.key(name), name)
         fields = [
             self._copied_field(name, {pa.int64(): ranges[name]} if name in ranges else {})
             for name in dict.fromkeys([*names.values(), *ranges])

@@ -12,6 +12,7 @@ from pyarrow import types
 
 from dasknw.errors import InputError
 from dasknw.model.columns import plain
+from dasknw.sources.parquet.points import degrees
 
 SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
 GREGORIAN_DAY = -141_427  # 15 October 1582, before which old Spark counts Julian days
@@ -21,7 +22,7 @@ _EXTENSION, _EXTENSION_DETAILS = b"ARROW:extension:name", b"ARROW:extension:meta
 
 class Meaning(NamedTuple):
     form: str = ""  # how the values are stored, if they need decoding: see `decode`
-    detail: str = ""  # a period's frequency, or the name of an extension type
+    detail: str = ""  # a period's frequency, a point's axis, or the name of an extension type
     categorical: bool = False
     ordered: bool = False
     categories: int = 0  # how many, if the file keeps no order for them
@@ -39,6 +40,8 @@ class Meaning(NamedTuple):
             return values
         values = getattr(values, "storage", values)
         kind = self.type_of(values.type)
+        if self.form == "point":
+            return degrees(values, self.detail, what)
         if self.form == "interval":
             return _from_intervals(values, what)
         if self.form == "period":

@@ -20,7 +20,8 @@ def settle(table: Snapshot, wanted: Filter) -> list[Filter]:
     """Return for each file what is left of the filter."""
     known: list[dict[Condition, bool]] = [{} for _ in table.files]
     for condition in wanted.conditions:
-        column = _column(table, condition.column)
+        if not (column := _column(table, condition.column)):  # it may be an axis of points
+            continue
         outcomes = _partition_outcomes(table, column, condition)
         if len(outcomes) < len(known):
             failing = np.flatnonzero(_must_fail(table, column, condition)).tolist()
@@ -35,7 +36,8 @@ def in_partition(table: Snapshot, partition: Mapping[str, str]) -> set[int]:
     chosen = set(range(len(table.files)))
     for key, text in partition.items():
         value = None if text == "__HIVE_DEFAULT_PARTITION__" else text
-        column = _column(table, key)
+        if not (column := _column(table, key)):
+            raise table.refusal(f"it has no column {key!r}. {suggestion(key, table.columns)}")
         outcomes = _partition_outcomes(table, column, Condition(key, "in", (value,)))
         if len(outcomes) < len(table.files):
             raise table.refusal(
@@ -46,12 +48,9 @@ def in_partition(table: Snapshot, partition: Mapping[str, str]) -> set[int]:
     return chosen
 
 
-def _column(table: Snapshot, name: str) -> Column:
+def _column(table: Snapshot, name: str) -> Column | None:
     key = Spelling([table.columns]).key
-    for column in table.columns.values():
-        if key(column.name) == key(name):
-            return column
-    raise table.refusal(f"it has no column {name!r}. {suggestion(name, table.columns)}")
+    return next((each for each in table.columns.values() if key(each.name) == key(name)), None)
 
 
 def _partition_outcomes(table: Snapshot, column: Column, condition: Condition) -> dict[int, bool]:

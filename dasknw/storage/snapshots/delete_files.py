@@ -1,6 +1,6 @@
 """Iceberg's delete files, which name deleted rows by position or by the values of some columns."""
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from dasknw.storage.files import DataFile
 from dasknw.storage.snapshots.columns import Column
 
-BATCH_ROWS = 1 << 20
+Constants = Mapping[str, Any]
 
 
 def read_positions(file: DataFile, wanted: Container[str]) -> dict[str, np.ndarray]:
@@ -23,58 +23,40 @@ def read_positions(file: DataFile, wanted: Container[str]) -> dict[str, np.ndarr
     return {path: rows.values.to_numpy() for path, rows in pairs if path in wanted}
 
 
-def read_keys(file: DataFile, columns: Sequence[Column], sequence: int) -> pa.Table:
-    """Return the deleted values of these columns, and last the file's sequence number."""
-    batches = list(_batches(file, {}, columns, required=True))
-    keys = [
-        pa.chunked_array([b[at] for b in batches], _leaf(c).type) for at, c in enumerate(columns)
-    ]
-    names = [*map(str, range(len(keys))), "sequence"]
-    return pa.table([*keys, np.full(len(keys[0]), sequence)], names)
-
-
-def matching_rows(
-    file: DataFile,
-    constants: Mapping[str, Any],
-    columns: Sequence[Column],
-    keys: pa.Table,
-    sequence: int,
-) -> Iterator[np.ndarray]:
-    """Yield the positions of a data file's rows that equal any key which was deleted later."""
-    later, start = keys.filter(pc.greater(keys["sequence"], sequence)), 0
-    names = keys.column_names[:-1]
-    for batch in _batches(file, constants, columns) if len(later) else ():
-        # A join never matches nulls, so values give way to the position of their first row.
-        pairs = list(zip(later.columns, batch, strict=False))
-        gone = pa.table([pc.index_in(key, values) for key, values in pairs], names).drop_null()
-        if len(gone):
-            rows = [pc.index_in(values, values) for values in batch]
-            numbered = pa.table([*rows, np.arange(len(batch[0])) + start], [*names, "position"])
-            yield numbered.join(gone, names, join_type="left semi")["position"].to_numpy()
-        start += len(batch[0])
-
-
-def _batches(
-    file: DataFile, constants: Mapping[str, Any], columns: Sequence[Column], required: bool = False
-) -> Iterator[list[pa.Array]]:
+def read_keys(
+    file: DataFile, columns: Sequence[Column], sequence: int, constants: Constants | None = None
+) -> pa.Table:
+    """Return these columns, and the file's sequence number. A data file has `constants`."""
     parquet = pq.ParquetFile(file.open(), coerce_int96_timestamp_unit="us")
     fields = list(parquet.schema_arrow)
     names = [None if (at := each.find(fields)) is None else fields[at].name for each in columns]
-    if required and None in names:
+    if constants is None and None in names:
         raise ValueError(f"{file.origin} lacks a column by which it deletes rows")
-    for batch in parquet.iter_batches(BATCH_ROWS, columns=[*{*names} - {None}]):
-        yield [
-            _innermost(
-                column.projected(batch[name])
-                if name
-                else column.repeated(constants.get(column.name, column.default), len(batch))
-            )
-            for column, name in zip(columns, names, strict=True)
-        ]
+    stored = parquet.read([*{*names} - {None}])
+    rows, keys = parquet.metadata.num_rows, {}
+    for column, name in zip(columns, names, strict=True):
+        if name:
+            parts = [column.projected(part) for part in stored[name].chunks]
+        else:
+            parts = [column.repeated((constants or {}).get(column.name, column.default), rows)]
+        keys[str(len(keys))] = pa.chunked_array(map(_innermost, [column.repeated(None, 0), *parts]))
+    return pa.table({**keys, "sequence": np.full(rows, sequence)})
 
 
-def _leaf(column: Column) -> pa.Array:
-    return _innermost(column.repeated(None, 0))
+def matching_rows(files: Sequence[pa.Table], deleted: pa.Table) -> list[np.ndarray]:
+    """Return the positions in each data file whose keys were deleted at a later sequence number."""
+    rows, names = pa.concat_tables(files), deleted.column_names[:-1]
+    # A join never matches nulls, so each value gives way to the position of its first row.
+    gone = {name: pc.index_in(deleted[name], rows[name]) for name in names}
+    latest = pa.table({**gone, "at": deleted["sequence"]}).drop_null()
+    latest = latest.group_by(names).aggregate([("at", "max")])
+    dead = np.zeros(len(rows), bool)
+    if len(latest):
+        numbered = {name: pc.index_in(rows[name], rows[name]) for name in names}
+        numbered |= {"row": np.arange(len(rows)), "sequence": rows["sequence"]}
+        found = pa.table(numbered).join(latest, names, join_type="inner")
+        dead[found["row"].filter(pc.greater(found["at_max"], found["sequence"])).to_numpy()] = True
+    return list(map(np.flatnonzero, np.split(dead, np.cumsum([*map(len, files)])[:-1])))
 
 
 def _innermost(values: pa.Array) -> pa.Array:

@@ -86,10 +86,10 @@ class DeltaSnapshot(Snapshot):
             return None
         try:
             low, high = (
-                self._actions[end].combine_chunks().field(column.aliases[0])
+                pc.struct_field(self._actions[end], [column.aliases[0]]).combine_chunks()
                 for end in ("min", "max")
             )
-        except KeyError:
+        except (KeyError, pa.ArrowInvalid):  # the log has none for it
             return None
         if types.is_timestamp(column.type):  # writers cut times to milliseconds
             high = pc.add(high, pa.scalar(1, pa.duration("ms")))

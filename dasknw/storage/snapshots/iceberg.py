@@ -4,7 +4,9 @@ import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -25,6 +27,8 @@ from dasknw.storage.snapshots.columns import Column
 from dasknw.storage.snapshots.delete_files import matching_rows, read_keys, read_positions
 from dasknw.storage.snapshots.manifests import Entry, live_entries
 from dasknw.storage.snapshots.vectors import positions, unframed
+
+_JOINED_ROWS = 1 << 20
 
 
 class IcebergSnapshot(Snapshot):
@@ -116,44 +120,62 @@ class IcebergSnapshot(Snapshot):
         return side(e.lower_bounds for e in self._data), side(e.upper_bounds for e in self._data)
 
     def deleted(self, chosen: Sequence[int]) -> Callable[[int], np.ndarray | None]:
-        scopes = {None, *(self._scope(self._data[at]) for at in chosen)}
-        paths = {self._data[at].file_path for at in chosen}
-        deletes = [each for each in self._deletes if self._scope(each) in scopes]
-        vectors = {e.referenced_data_file: e for e in deletes if e.content_offset is not None}
-
-        def read(entry: Entry) -> Any:
-            if entry.content == DataFileContent.POSITION_DELETES:
-                return read_positions(self._file(entry), paths)
-            return read_keys(self._file(entry), key_columns(entry), entry.sequence)
-
-        def key_columns(entry: Entry) -> tuple[Column, ...]:
-            return tuple(map(key_column, sorted(entry.equality_ids)))
-
-        key_column = cache(self._key_column)
-        files = [entry for entry in deletes if entry.content_offset is None]
-        listed, equal = defaultdict(list), defaultdict(list)
-        for entry, rows in zip(files, map_requests(read, files, self._concurrent), strict=True):
+        scopes: dict[tuple | None, list[int]] = {None: list(chosen)}
+        for at in chosen if self._deletes else ():
+            if scope := self._scope(self._data[at]):
+                scopes.setdefault(scope, []).append(at)
+        vectors, by_position, by_keys = {}, [], defaultdict(list)
+        for entry in (each for each in self._deletes if self._scope(each) in scopes):
             if entry.content == DataFileContent.EQUALITY_DELETES:
-                equal[self._scope(entry), key_columns(entry)].append(rows)
+                by_keys[self._scope(entry), tuple(sorted(entry.equality_ids))].append(entry)
+            elif entry.content_offset is None:
+                by_position.append(entry)
             else:
-                for path, some in rows.items():
-                    listed[path].append((entry.sequence, some))
-        keys: dict[Any, dict] = defaultdict(dict)  # by scope, and by the columns compared
-        for (scope, columns), tables in equal.items():
-            keys[scope][columns] = pa.concat_tables(tables).combine_chunks()
+                vectors[entry.referenced_data_file] = entry
+
+        found: dict[int, list[np.ndarray]] = defaultdict(list)
+        numbers = {self._data[at].file_path: at for at in chosen}
+        read = partial(read_positions, wanted=numbers)
+        listed = map_requests(read, list(map(self._file, by_position)), self._concurrent)
+        for entry, paths in zip(by_position, listed, strict=True):
+            for path, rows in paths.items():
+                if entry.sequence >= self._data[numbers[path]].sequence:
+                    found[numbers[path]].append(rows)
+        key_column = cache(self._key_column)
+        for (scope, ids), deletes in by_keys.items():
+            for at, rows in self._equal(scopes[scope], [*map(key_column, ids)], deletes):
+                found[at].append(rows)
 
         def deleted_rows(at: int) -> np.ndarray | None:
-            data = self._data[at]
-            found = [rows for when, rows in listed.get(data.file_path, ()) if when >= data.sequence]
-            if (vector := vectors.get(data.file_path)) and vector.sequence >= data.sequence:
-                found = [self._vector(vector)]  # it includes those of any position delete files
-            for scope in {None, self._scope(data)}:
-                for columns, table in keys.get(scope, {}).items():
-                    file, constants = self.files[at], self.constants[at]
-                    found += matching_rows(file, constants, columns, table, data.sequence)
-            return np.concatenate(found) if found else None
+            parts, vector = found.get(at, []), vectors.get(self._data[at].file_path)
+            if vector and vector.sequence >= self._data[at].sequence:
+                parts = [*parts, self._vector(vector)]
+            return np.concatenate(parts) if parts else None
 
         return deleted_rows
+
+    def _equal(
+        self, chosen: Sequence[int], columns: Sequence[Column], deletes: Sequence[Entry]
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield data files' numbers, each with its rows that these equality deletes remove."""
+
+        def keys(entry: Entry) -> pa.Table:
+            return read_keys(self._file(entry), columns, entry.sequence)
+
+        def rows(at: int) -> pa.Table:
+            return read_keys(self.files[at], columns, self._data[at].sequence, self.constants[at])
+
+        deleted = pa.concat_tables(map_requests(keys, deletes, self._concurrent))
+        last = max(entry.sequence for entry in deletes)
+        older = [at for at in chosen if self._data[at].sequence < last]
+        # Each join costs a pass over the keys, so small files share one.
+        ends = np.cumsum([self._data[at].record_count for at in older])
+        for _, run in groupby(
+            zip(ends // max(_JOINED_ROWS, len(deleted)), older, strict=True), itemgetter(0)
+        ):
+            files = [at for _, at in run]
+            found = matching_rows(map_requests(rows, files, self._concurrent), deleted)
+            yield from zip(files, found, strict=True)
 
     def _scope(self, entry: Entry) -> tuple | None:
         """A delete file applies within its partition, or everywhere if it has none."""

@@ -17,6 +17,8 @@ from dasknw.storage.tables import ICEBERG_METADATA
 
 Located = tuple[str, TableMetadata]  # a metadata file, and what it holds
 
+_HINT = "version-hint.text"
+_VERSION = re.compile(r"v?(\d+)(\.|-(?![0-9a-f]{4}-))")  # a UUID may start with digits too
 _OPTIONS = "dasknw.storage-options"
 
 
@@ -82,8 +84,12 @@ def in_folder(place: Place, root: str, storage_options: StorageOptions) -> Locat
     """
     folder = f"{root}/metadata"
     with reaching(place.url(folder), storage_options):
-        names = list(filter(ICEBERG_METADATA.fullmatch, place.names(folder)))
-    versions = {name: int(re.findall(r"^v?(\d+)[.-]|", name)[0] or -1) for name in names}
+        names = list(filter(ICEBERG_METADATA.fullmatch, listed := place.names(folder)))
+        hint = place.read(f"{folder}/{_HINT}").decode().strip() if _HINT in listed else ""
+    # A hint that is a number is written after its commit, and so may lag behind the files.
+    for name in {hint, f"{hint}.metadata.json"}.intersection(names):
+        return in_file(place.file_url(f"{folder}/{name}"), storage_options)
+    versions = {name: int(found[1]) if (found := _VERSION.match(name)) else -1 for name in names}
     latest, counts = max(names, key=versions.__getitem__), Counter(versions.values())
     url, metadata = in_file(place.file_url(f"{folder}/{latest}"), storage_options)
     known = {latest, *(posixpath.basename(each.metadata_file) for each in metadata.metadata_log)}

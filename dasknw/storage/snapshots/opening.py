@@ -50,45 +50,52 @@ def reading(table: str, storage_options: StorageOptions) -> Iterator[None]:
         if redact(table).removeprefix("the ") in str(error):
             raise
         raise type(error)(redact(f"Cannot read {table}: {error}", storage_options)) from None
-    except Exception as error:
+    except BaseException as error:
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":  # Rust's
+            raise
         message = f"Cannot read {table}: {type(error).__name__}: {error}"
         raise InputError(redact(message, storage_options)) from None
 
 
 def table_in_catalog(url: str) -> TablePath:
-    root, partition = _split(url.rstrip("/"))
-    if not (parts := re.fullmatch(r"([^/@]+)/([^/]+\.[^/]+)", root.removeprefix(CATALOG))):
+    *_, (root, partition) = _readings(url.rstrip("/"))
+    if not re.fullmatch(r"[^/@]+/[^/]+\.[^/]+", root.removeprefix(CATALOG)):
         raise InputError(f"{redact(url)} is not of the form {CATALOG}catalog/namespace.table.")
-    return TablePath(
-        "Iceberg", root, partition, partial(_iceberg, root, "in_catalog", parts.groups())
-    )
+    return TablePath("Iceberg", root, partition, partial(_iceberg, root))
 
 
 def table_in_file(url: str) -> TablePath | None:
     if not ICEBERG_METADATA.fullmatch(posixpath.basename(url)):
         return None
-    return TablePath("Iceberg", url, {}, partial(_iceberg, url, "in_file", (url,)))
+    return TablePath("Iceberg", url, {}, partial(_iceberg, url))
 
 
 def table_in_folder(place: Place) -> TablePath | None:
     """A partition needs no folder of its own: some tables keep their files in random ones."""
-    root, partition = _split(place.path)
-    with suppress(PermissionError):  # a reader may be let into one partition alone
-        if place.is_folder(f"{root}/_delta_log"):
-            return TablePath("Delta", place.url(root), partition, partial(_delta, place, root))
-        for table in dict.fromkeys([root, root.removesuffix("/data") if partition else root]):
-            log, url = f"{table}/metadata", place.url(table)
-            if place.is_folder(log) and any(map(ICEBERG_METADATA.fullmatch, place.names(log))):
-                load = partial(_iceberg, url, "in_folder", (place, table))
-                return TablePath("Iceberg", url, partition, load)
+    for root, partition in _readings(place.path):
+        # A reader may be let into one partition alone.
+        with suppress(PermissionError, FileNotFoundError, NotADirectoryError):
+            names = (
+                place.names(root or place.path[:1]) if partition or place.is_folder(root) else ()
+            )
+            if "_delta_log" in names:
+                return TablePath("Delta", place.url(root), partition, partial(_delta, place, root))
+            in_data = partition and posixpath.basename(root) == "data"
+            for table in [root] * ("metadata" in names) + [posixpath.dirname(root)] * bool(in_data):
+                log = f"{table}/metadata"
+                if place.is_folder(log) and any(map(ICEBERG_METADATA.fullmatch, place.names(log))):
+                    load = partial(_iceberg_in_folder, place, table)
+                    return TablePath("Iceberg", place.url(table), partition, load)
     return None
 
 
-def _split(path: str) -> tuple[str, dict[str, str]]:
-    """Part a path from the key=value folders at its end."""
-    root, pairs = re.findall(r"(?s)^(.*?)((?:/[^/=]+=[^/*?[]*)*)$", path)[0]
-    folders = (folder.partition("=") for folder in pairs.split("/")[1:])
-    return root, {unquote(key): unquote(value) for key, _, value in folders}
+def _readings(path: str) -> Iterator[tuple[str, dict[str, str]]]:
+    """Yield each way to part a path into a folder, and the key=value folders that follow it."""
+    partition: dict[str, str] = {}
+    yield path, partition
+    while parts := re.fullmatch(r"(.*)/([^/=]+)=([^/]*)", path):
+        path, partition = parts[1], {unquote(parts[2]): unquote(parts[3]), **partition}
+        yield path, partition
 
 
 def _delta(place: Place, root: str, storage_options: StorageOptions) -> Snapshot:
@@ -97,9 +104,20 @@ def _delta(place: Place, root: str, storage_options: StorageOptions) -> Snapshot
     return DeltaSnapshot(place, root, storage_options)
 
 
-def _iceberg(name: str, way: str, where: tuple, storage_options: StorageOptions) -> Snapshot:
-    from dasknw.storage.snapshots import iceberg_metadata
+def _iceberg_in_folder(place: Place, root: str, storage_options: StorageOptions) -> Snapshot:
     from dasknw.storage.snapshots.iceberg import IcebergSnapshot
+    from dasknw.storage.snapshots.iceberg_metadata import in_folder
 
-    url, metadata = getattr(iceberg_metadata, way)(*where, storage_options)
-    return IcebergSnapshot(name, url, metadata, storage_options)
+    return IcebergSnapshot(
+        place.url(root), *in_folder(place, root, storage_options), storage_options
+    )
+
+
+def _iceberg(url: str, storage_options: StorageOptions) -> Snapshot:
+    from dasknw.storage.snapshots.iceberg import IcebergSnapshot
+    from dasknw.storage.snapshots.iceberg_metadata import in_catalog, in_file
+
+    if url.startswith(CATALOG):
+        catalog, table = url.removeprefix(CATALOG).split("/")
+        return IcebergSnapshot(url, *in_catalog(catalog, table, storage_options), storage_options)
+    return IcebergSnapshot(url, *in_file(url, storage_options), storage_options)

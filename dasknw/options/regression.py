@@ -173,8 +173,8 @@ class Regression(Options):
     """A table of the features that wrap around, and their periods."""
 
     geo: Names = ()
-    """The two features that are latitude and longitude, in degrees. Their bandwidth has the key
-    geo."""
+    """The two features that are latitude and longitude, in degrees, or in a job on files one
+    column of GeoParquet points. Their bandwidth has the key geo."""
 
     past_only: Name = None
     """A time column: a query sees only the training rows strictly earlier than itself."""

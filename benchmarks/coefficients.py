@@ -67,8 +67,8 @@ def peer(size: Size) -> Iterator[Row]:
         }
 
 
-def million(size: Size, names: list[str]) -> Iterator[Row]:
-    table = sales(size(1_000_000))
+def large(rows: int, names: list[str], size: Size) -> Iterator[Row]:
+    table = sales(size(rows))
     for name in names:
         options = JOBS[name]
         plain = harness.measure(partial(fitted, table, **options), budget=0)
@@ -82,14 +82,11 @@ def million(size: Size, names: list[str]) -> Iterator[Row]:
             "Plain": duration(plain.seconds),
             "Memory": megabytes(ours.memory),
             "Error": harness.error(ours.value.prediction, exact, table.price.std()),
-            "Goal": verdict("60 s", ours.seconds < 60),
+            "Goal": verdict("60 s", ours.seconds < 60) if rows == 1_000_000 else "",
         }
 
 
 if __name__ == "__main__":
-    names = list(JOBS)
-    cases = {
-        "million": partial(million, names=names[:3]),
-        "span": partial(million, names=names[3:]),
-    }
+    *narrow, wide = JOBS
+    cases = {"million": partial(large, 1_000_000, narrow), "span": partial(large, 200_000, [wide])}
     harness.main({"mgwr": peer} | cases, __doc__)

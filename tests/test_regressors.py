@@ -64,7 +64,8 @@ def test_the_fast_routes_carry_regressors_in_channels(way, options):
     train, query = (frame.assign(age=frame.age + 1e9) for frame in (sales(3000), sales(24, 1)))
     check(way, train, query, **options)
     plan = make_plan(*prepare(train, query, route=way, **JOB | options))
-    assert execute(plan, keep)[2:] == ({way}, 0)  # the routes that ran, and the queries recomputed
+    outcome = execute(plan, keep)
+    assert (outcome.routes, outcome.recomputed) == ({way}, 0)
 
 
 @pytest.mark.parametrize(

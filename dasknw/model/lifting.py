@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from dasknw.model.terms import SQUARED_WEIGHT, WEIGHT, Channel, Monomial, Term
 from dasknw.simd.compiler import IndexMatrix, Matrix, MatrixIn, compiled
 
 _ROUNDING = 4 * np.finfo(float).eps
-_MARGIN = 30
+_MARGIN = 30  # of the margin for slopes, which routes take back only from a polynomial's budget
 # w (1 + Σ z²), which is positive and bounds every product in the design.
 _SIZE = Channel(magnitude=True, power=1)
 
@@ -151,7 +152,7 @@ class _Encoder(Encoder):
         coordinates = self.layout.coordinates + len(self.lifting.widths)
         channels = self.lifting.plain.layout.channels
         layout = replace(self.layout, coordinates=coordinates, channels=channels)
-        return Encoder(**_fields(self) | {"layout": layout, "geometry": self.whole})
+        return Encoder(**_fields(self, layout=layout, geometry=self.whole))
 
     @property
     def identity(self) -> tuple:
@@ -164,8 +165,8 @@ class _Encoder(Encoder):
         return self.lifting.queries(self._plain.queries(batches, finite_differences))
 
 
-def _fields(encoder: Encoder) -> dict:
-    return {each.name: getattr(encoder, each.name) for each in fields(Encoder)}
+def _fields(encoder: Encoder, **changes: Any) -> dict[str, Any]:
+    return {each.name: getattr(encoder, each.name) for each in fields(Encoder)} | changes
 
 
 def can_lift(fit: Fit) -> bool:
@@ -184,10 +185,7 @@ def lifted(fit: Fit, sample: Columns | None = None) -> tuple[Fit, Lifting]:
         centres = np.round(np.median(rows[:, first : first + count], axis=0) / widths) * widths + 0
     lifting = Lifting(fit.signature, tuple(centres.tolist()), tuple(widths.tolist()))
     geometry.widths, geometry.regressors, geometry.linear = geometry.widths[:first], {}, ()
-    changes = {"geometry": geometry, "layout": lifting.signature.layout}
-    encoder = _Encoder(
-        **_fields(fit.encoder) | changes, lifting=lifting, whole=fit.encoder.geometry
-    )
-    # Routes know that the budget of a polynomial has a margin, but would take this one as it is.
+    own = _fields(fit.encoder, geometry=geometry, layout=lifting.signature.layout)
+    encoder = _Encoder(**own, lifting=lifting, whole=fit.encoder.geometry)
     budget = fit.error_budget * (1 if fit.signature.degree else _MARGIN)
     return replace(fit, signature=lifting.signature, encoder=encoder, error_budget=budget), lifting

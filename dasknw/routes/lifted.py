@@ -29,13 +29,12 @@ def priced(route: type[Route], work: Workload, earlier: Sequence[Route]) -> Rout
     inner = route.priced(replace(work, fit=fit, stride=0), earlier)  # and so it is no log
     kind = next(each for base, each in _KINDS.items() if isinstance(inner, base))
     values = work.rows * fit.layout.width + work.queries * len(fit.signature.terms)
-    own: dict[str, Any] = {
-        "fit": work.fit,
-        "cost": inner.cost + _VALUE * values,
-        "inner": inner,
-        "lifting": lifting,
+    given: dict[str, Any] = {"fit": work.fit, "inner": inner, "lifting": lifting}
+    given["cost"] = inner.cost + _VALUE * values
+    sizes = {
+        each.name: getattr(inner, each.name) for each in fields(kind) if each.name not in given
     }
-    return kind(**{each.name: getattr(inner, each.name, None) for each in fields(kind)} | own)
+    return kind(**given, **sizes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +51,13 @@ class _Lifted(Route):
     @property
     def needs_certifying(self) -> bool:
         return True
+
+    def recompute_radius(self, mass: float) -> float:
+        """A far row counts for more if its regressors are extreme, as if the mass were less."""
+        fit = self.fit
+        ranges = [fit.ranges[each.name] for each in fit.encoder.geometry.regressors]
+        reach = np.max(np.ptp(np.array(ranges, float), axis=1) / self.lifting.widths, initial=1)
+        return replace(self.inner, fit=fit).recompute_radius(mass * reach**-fit.signature.order)
 
     def arranged(self, queries: Queries) -> Queries:
         return replace(self.inner.arranged(self.lifting.queries(queries)), rows=queries.rows)

@@ -49,6 +49,7 @@ class Reuse:
         self._used: set[str] = set()
         self._warned = self._reporting = False
         self._room: float | None = None  # bytes for summaries
+        self._regions = 1  # of a summary, whose tasks share the threads
         self._unkept: set[str] = set()  # the chunks whose summaries have no room
         self._units: dict[float, list[tuple[Chunk, ...]]] = {}  # by the size of an entry
 
@@ -76,8 +77,8 @@ class Reuse:
     def copied(self, chunks: Sequence[Chunk], routes: Sequence[Route], memory: int) -> list[Chunk]:
         """Have chunks read from their copies, if the work is a summary or a report."""
         fit, shapes = routes[0].fit, {shape_of(route.fit) for route in routes}
-        summarises = any(isinstance(route, SummaryRoute) for route in routes)
-        if len(shapes) > 1 or not (summarises or self._reporting):
+        regions = [route.regions for route in routes if isinstance(route, SummaryRoute)]
+        if len(shapes) > 1 or not (regions or self._reporting):
             return list(chunks)
         found, shape, sizes = list[Chunk](), _digest(*shapes), self._copy_sizes
         width = 8 * len(fit.options.train_columns)
@@ -91,6 +92,7 @@ class Reuse:
                 room -= sizes.get(key, most) + sizes.get(key + WORDS, 0)
                 chunk = CopiedChunk(chunk, self.cache, key, fit)
             found.append(chunk)
+        self._regions = max(regions, default=1)
         self._room = max(room, 0) * (_REPORT_SHARE if self._reporting else _SCORING_SHARE)
         return found
 
@@ -133,7 +135,8 @@ class Reuse:
         unkept = units.pop(int(np.argmin([*map(_rows, units)]))) if len(units) > most else ()
         self._unkept = {chunk.fingerprint for chunk in unkept}
         self.cache.store(key, [[chunk.fingerprint for chunk in unit] for unit in units])
-        return units + cut(unkept, math.ceil(_rows(unkept) / STREAM_ROWS / threads) * threads)
+        busy = math.ceil(_rows(unkept) / STREAM_ROWS / threads) * threads
+        return units + cut(unkept, math.ceil(busy / self._regions))
 
     def keyed(
         self, assignment: Assignment, *work: Any, queries: Sequence[Chunk] = ()

@@ -22,6 +22,7 @@ from dasknw.routes.pairwise.routes import Pruned
 MOST_AXES = 4
 _MOST_REGIONS = 256
 _LEAST_LOCALS_BYTES = 64 << 20  # beyond this, local expansions take no more memory than the rows
+_KEPT_SHARE = 0.5  # of the rows' bytes. A larger summary is made afresh, on the quickest grid
 _BATCH_ROWS = 1 << 16  # which stay in the processor's cache
 
 
@@ -42,8 +43,8 @@ class Cells(SummaryRoute):
     @classmethod
     def priced(cls, work: Workload, earlier: Sequence[Route]) -> Self:
         fit, axes = work.fit, len(work.fit.signature.directions)
-        # A margin spares second passes. It is cheap in few dimensions, and with a cache a second
-        # pass would have to read every old file.
+        # A margin spares second passes. It is cheap in few dimensions, and beside a night's
+        # other work with a cache, a second pass is dear.
         margin = {1: 2e3, 2: 300}.get(axes, 70) * (10 if work.cached else 1)
         # The budget of a polynomial has a margin already, which is more than its error needs.
         error = max(fit.error_budget / margin * (1, 200, 30)[fit.signature.degree], 1e-14)
@@ -63,6 +64,8 @@ class Cells(SummaryRoute):
                 if ((ratios >= 1) & (ratios < 8)).all():
                     routes.append(cls._on(work, other.grid, shared=True))
         best = min(routes, key=lambda route: route.cost)
+        if work.cached and best.summary_bytes > _KEPT_SHARE * 8 * work.rows * fit.layout.width:
+            return cls.priced(replace(work, cached=False), earlier)
         if single_use and (wasted := past_the_edge(work)) > best.cost / 4:
             fine = widest(fit, orders[-1], max(error / 1000, 5e-16), latitudes)
             other = cls._on(work, replace(fine, least=best.grid.least), shared=False)

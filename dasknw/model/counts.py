@@ -18,12 +18,19 @@ def outcome_range(
     rates: tuple[np.ndarray, np.ndarray],
     dispersion: np.ndarray,
     exposure: np.ndarray | float = 1.0,
+    prediction: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the lower quantile of the count at the first rate, and the upper at the second.
 
-    Its variance is the family's times `dispersion`, if that is above 1.
+    Its variance is the family's times `dispersion`, if that is above 1. If the rates are the bounds
+    of a `prediction`, they move towards it, as its error and the count's noise add in squares.
     """
     dispersion, ends = np.fmax(dispersion, 1), []
+    if prediction is not None:
+        spread = np.sqrt(dispersion * family.variance(prediction) / exposure)
+        noise = NormalDist().inv_cdf((1 + level) / 2) * spread
+        below, above = (np.hypot(noise, rate - prediction) - noise for rate in rates)
+        rates = (prediction - below).clip(0), (prediction + above).clip(0, family.most)
     for rate, share in zip(rates, ((1 - level) / 2, (1 + level) / 2), strict=True):
         ratio = np.minimum(dispersion, exposure) * (1 - rate) if family.bounded else dispersion
         means, ratios = (1.0 * a.ravel() for a in np.broadcast_arrays(rate * exposure, ratio))

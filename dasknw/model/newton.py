@@ -13,7 +13,7 @@ import numpy as np
 from dasknw.model import results
 from dasknw.model.encoder import Queries
 from dasknw.model.families import Family, family_of
-from dasknw.model.finish import Draft
+from dasknw.model.finish import SINGULAR, Draft
 from dasknw.model.fit import EXP_ERRORS, ROUNDING, Fit
 from dasknw.model.geometry import Geometry
 from dasknw.model.local_fit import LocalFit, LocalSums
@@ -29,7 +29,6 @@ from dasknw.options import Regression
 
 MOST_STEPS = 30  # at one degree. A query that needs more is taken to have no finite maximum
 _ROUGH_STEPS, _ROUGH_BUDGET = 2, 1e-6  # the first steps only come near, so they may skip more rows
-_SINGULAR = (1e-11, 1e-5)  # as in `finish`
 _LIKELIHOOD = Term(likelihood=True)
 _SCALED = "gradient_", "std_error", "leverage"  # columns that the slope of the mean multiplies
 _EPS = np.finfo(float).eps
@@ -157,7 +156,7 @@ class Newton:
         self._rough = self._stepping
         if fit.options.tol and not (fit.signature.compact or fit.rough):
             self._rough = replace(self._stepping, error_budget=_ROUGH_BUDGET, rough=True)
-        self.attempts = [(degree, share) for degree in _degrees(fit) for share in _SINGULAR]
+        self.attempts = [(degree, share) for degree in _degrees(fit) for share in SINGULAR]
         count, size = len(start.rows), len(fit.signature.basis(fit.signature.degree))
         self._constant = family.link(start.means)
         self._highest = fit.spread.high[0, _groups(fit, start.rows)]
@@ -250,7 +249,7 @@ class Newton:
         self._steps[at] += 1
         ran_away |= ~still & (self._steps[at] == MOST_STEPS)
         # A shaky fit tries the next share, and one without a maximum the next degree.
-        self._attempt[at[ran_away]] += len(_SINGULAR) - 1 - self._attempt[at[0]] % len(_SINGULAR)
+        self._attempt[at[ran_away]] += len(SINGULAR) - 1 - self._attempt[at[0]] % len(SINGULAR)
         again = at[ran_away | (still & ~steady)]
         self._attempt[again] += 1
         for state in (self._steps, self._rank, self._trial, self._sizes):

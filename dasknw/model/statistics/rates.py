@@ -61,6 +61,6 @@ class RateInterval(Interval):
             )
         dispersion = found["std_dev"] ** 2 / family.variance(centre)
         dispersion[dispersion == np.inf] = 1
-        counts = outcome_range(family, level, (lower, upper), dispersion)
+        counts = outcome_range(family, level, (lower, upper), dispersion, prediction=centre)
         names = "lower", "upper", "outcome_lower", "outcome_upper"
         return dict(zip(names, (lower, upper, *counts), strict=True))

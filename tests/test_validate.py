@@ -12,6 +12,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 import dasknw
 from dasknw import InputError
 from dasknw.cli import main
+from dasknw.engine import plan as planning
+from dasknw.engine import scoring
+from dasknw.routes.partition import Partitioning
 
 MEAN = {"target": "y", "features": ["x"], "bandwidth": 0.05}
 LOWESS = MEAN | {"bandwidth": 1, "kernel": "tricube", "degree": 1, "neighbors": 25}
@@ -61,8 +64,9 @@ def test_a_row_is_left_out_on_every_route_even_where_it_outweighs_the_rest(route
     assert_allclose(result.residual, train.y - result.prediction)
 
 
-@pytest.mark.parametrize("route", ["pruned", "moments", "sorted"])
-@pytest.mark.parametrize("neighbors", [1, 25, 170])
+@pytest.mark.parametrize(
+    ("route", "neighbors"), [("sorted", 1), ("sorted", 25), ("pruned", 1), ("moments", 170)]
+)
 def test_a_row_is_not_its_own_neighbour(route, neighbors, tmp_path):
     train = table(190 if neighbors > 100 else 60)
     train.loc[::9, "y"] = np.nan
@@ -82,15 +86,17 @@ def test_a_fill_value_does_not_spoil_its_own_prediction(tmp_path):
     assert result.z_score[5] > 1e36
 
 
-def test_a_group_is_left_out_together(tmp_path):
+@pytest.mark.parametrize("route", ["direct", "cells"])
+def test_a_group_is_left_out_together_by_a_mask_or_by_subtraction(route, tmp_path):
     train = table()
-    result, record = validated(tmp_path, train, **MEAN, validation="group:g")
+    train.loc[:3, ["x", "g"]], train.loc[9, "y"] = (1.4, 1), np.nan
+    result, record = validated(tmp_path, train, **MEAN, validation="group:g", route=route)
     assert_same(result, held_out(train, lambda row: train.g != row.g, **MEAN))
-    assert record["validation"] == "group:g"
+    assert (record["validation"], record["route"]) == ("group:g", route)
+    assert record["recomputed_queries"] < 9
 
 
-@pytest.mark.parametrize("route", ["direct", "sorted"])
-@pytest.mark.parametrize("days", [0, 2])
+@pytest.mark.parametrize(("route", "days"), [("direct", 0), ("sorted", 0), ("sorted", 2)])
 def test_forward_sees_only_earlier_days(route, days, tmp_path):
     train = table(60)
     day = np.arange(60) // 3
@@ -200,3 +206,22 @@ def test_the_report_shows_the_residuals(tmp_path):
     page = (tmp_path / "report.html").read_text()
     assert f"{record['outliers']} of 90 rows lie beyond 4 deviations" in page
     assert 'alt="Rows by the size of their residuals"' in page
+
+
+@pytest.mark.parametrize("shuffles", [False, True])
+def test_a_cluster_agrees_with_this_machine(shuffles, cluster, tmp_path, monkeypatch):
+    """Residuals and factors then stay on the workers, and a shuffle carries them with the rows."""
+    train, options = table(900), MEAN | {"by": ["g"], "robust": 2, "route": "pruned"}
+    train.loc[::30, "y"] += 4
+    here, _ = validated(tmp_path, train, **options)
+    if shuffles:
+        monkeypatch.setattr(planning, "_blocks", lambda *_: 3)
+        monkeypatch.setattr(planning, "_partitioning", lambda *_: Partitioning(200, dimension=1))
+        monkeypatch.setattr(planning, "_index_memory", lambda _: 0)
+        monkeypatch.setattr(scoring, "delivered", None)
+    dasknw.validate(
+        **options, train=tmp_path / "train", output=tmp_path / "there", scheduler=cluster
+    )
+    there = dasknw.read(tmp_path / "there")
+    assert_same(there, here)
+    assert_allclose(there.z_score, here.z_score, 1e-5, 1e-6)

@@ -376,13 +376,13 @@ def test_tables_that_cannot_be_read_are_refused_by_name(tmp_path, catalog, monke
     commit(delta, {"protocol": {"minReaderVersion": 3, "minWriterVersion": 7, **features}})
     write(tmp_path / "damaged/_delta_log" / f"{0:020}.json", x=[1])
     empty = Iceberg(catalog)
-    monkeypatch.setenv("PYICEBERG_CATALOG__BAD__URI", "sqlite://me:hunter2@/a.db")
+    monkeypatch.setenv("PYICEBERG_CATALOG__BAD_ONE__URI", "sqlite://me:hunter2@/a.db")
     for url, message in {
         delta: f"Delta table {delta}: .*(?i:variantShredding)",
         tmp_path / "damaged": "Delta table .*damaged",
         empty.url: "shop.sales: it has no rows",
         "iceberg://lake/shop.absent": "catalog 'lake' did not give the table 'shop.absent'",
-        "iceberg://bad/shop.sales": "catalog 'bad' did not give",
+        "iceberg://bad_one/shop.sales": "catalog 'bad_one' did not give",
         "iceberg://other/shop.sales": "PYICEBERG_CATALOG__OTHER__URI",
         "iceberg://shop.sales": "not of the form",
     }.items():

@@ -33,7 +33,7 @@ def read_keys(
     if constants is None and None in names:
         raise ValueError(f"{file.origin} lacks a column by which it deletes rows")
     stored = parquet.read([*{*names} - {None}])
-    rows, keys = parquet.metadata.num_rows, {}
+    rows, keys = parquet.metadata.num_rows, dict[str, pa.ChunkedArray]()
     for column, name in zip(columns, names, strict=True):
         if name:
             parts = [column.projected(part) for part in stored[name].chunks]

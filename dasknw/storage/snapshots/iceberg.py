@@ -8,6 +8,7 @@ from functools import cache, partial
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
@@ -65,7 +66,7 @@ class IcebergSnapshot(Snapshot):
         for column in self.columns.values():
             for transform, values in self._partitions(column).items():
                 for at, value in values.items() if transform == IdentityTransform() else ():
-                    self.constants[at][column.name] = value
+                    self.constants[at][column.name] = _for_arrow(value)
 
     def _columns(self, schema: Any) -> list[Column]:
         """Files without field ids, which were imported, go by the table's name mapping."""
@@ -78,8 +79,8 @@ class IcebergSnapshot(Snapshot):
             children = list(map(column, _children(field.field_type)))
             kind = schema_to_pyarrow(field.field_type, include_field_ids=False)
             names = tuple(aliases.get(field.field_id, () if aliases else [field.name]))
-            identity = {"id": field.field_id, "aliases": names, "default": field.initial_default}
-            return Column.of(field.name, kind, children, **identity)
+            identity = {"id": field.field_id, "default": _for_arrow(field.initial_default)}
+            return Column.of(field.name, kind, children, aliases=names, **identity)
 
         return list(map(column, schema.fields))
 
@@ -211,6 +212,10 @@ def _children(kind: Any) -> Sequence[Any]:
     if isinstance(kind, iceberg.ListType):
         return (kind.element_field,)
     return kind.fields if isinstance(kind, iceberg.StructType) else ()
+
+
+def _for_arrow(value: Any) -> Any:
+    return value.bytes if isinstance(value, UUID) else value
 
 
 def _bound(data: bytes | None, kind: pa.DataType) -> Any:

@@ -6,11 +6,12 @@ import re
 from collections import Counter
 from typing import Any
 
+from pyiceberg.exceptions import ServerError, ServiceUnavailableError
 from pyiceberg.io import PY_IO_IMPL, FileIO, InputFile
 from pyiceberg.serializers import FromInputFile
 from pyiceberg.table.metadata import TableMetadata
 
-from dasknw.errors import InputError
+from dasknw.errors import DasknwError, InputError
 from dasknw.storage.places import Place, plain_url, read_bytes
 from dasknw.storage.requests import StorageOptions, reaching, redact
 from dasknw.storage.tables import ICEBERG_METADATA
@@ -57,7 +58,9 @@ def in_catalog(catalog: str, table: str, storage_options: StorageOptions) -> Loc
     from pyiceberg.catalog import load_catalog
     from pyiceberg.utils.config import Config
 
-    if not (settings := Config().get_catalog_config(catalog.lower())):
+    # PyIceberg reads an underscore in a variable's name as a hyphen.
+    spellings = catalog.lower(), catalog.lower().replace("_", "-")
+    if not (settings := next(filter(None, map(Config().get_catalog_config, spellings)), None)):
         raise InputError(
             f"No Iceberg catalog is called {catalog!r}. Describe it in .pyiceberg.yaml, or in "
             f"variables such as PYICEBERG_CATALOG__{catalog.upper().replace('-', '_')}__URI."
@@ -72,7 +75,10 @@ def in_catalog(catalog: str, table: str, storage_options: StorageOptions) -> Loc
     except Exception as error:  # each kind of catalog has its own, and they may quote its settings
         cause = f"{type(error).__name__}: {str(error).splitlines()[0] if str(error) else ''}"
         message = f"The Iceberg catalog {catalog!r} did not give the table {table!r}. {cause}"
-        raise InputError(redact(message, {"catalog": settings, **own})) from None
+        down = isinstance(error, OSError | ServerError | ServiceUnavailableError)
+        raise (DasknwError if down else InputError)(
+            redact(message, {"catalog": settings, **own})
+        ) from None
     return plain_url(found.metadata_location), found.metadata
 
 

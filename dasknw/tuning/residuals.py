@@ -124,7 +124,7 @@ class Residuals:
                     rates, seen = (column("lower"), column("upper")), numbers(rows[name])
                     dispersion = column("std_dev") ** 2 / family.variance(prediction)
                     lower, upper = outcome_range(
-                        family, options.interval, rates, dispersion, exposure
+                        family, options.interval, rates, dispersion, exposure, prediction
                     )
                 inside = (lower <= seen) & (seen <= upper)
                 measures["outcome"] = np.where(np.isnan(lower), np.nan, inside)

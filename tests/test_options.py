@@ -84,7 +84,7 @@ def test_values_take_one_form(option, given, normal):
         ({"features": ["a", "a"]}, "'a' is repeated"),
         ({"features": [f"x{n}" for n in range(1001)]}, "The limit is 1,000"),
         ({"target": [f"y{n}" for n in range(257)]}, "The limit is 256"),
-        ({"geo": ["a"]}, "Name two features"),
+        ({"features": ["a", "b", "c"], "geo": ["a", "b", "c"]}, "Name two features"),
         ({"periodic": ["a"]}, "Give a table, such as {hour = 24}"),
         ({"periodic": {"a": 0}}, "positive number"),
         ({"categorical": "a", "ordinal": "a"}, "'a' is in both categorical and ordinal"),

@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from dasknw.errors import InputError
 from dasknw.options import values
 from dasknw.options.base import Options
+from dasknw.options.points import with_axes
 from dasknw.options.regression import Regression
 
 # A URL may hold a password, so errors and reprs leave these values out.
@@ -84,6 +85,11 @@ class Job(Regression, Cluster):
 
     report: Location = None
     """The path of a self-contained HTML report."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _spell_out_points(cls, given: Any) -> Any:
+        return with_axes(given)
 
     @property
     def regression(self) -> Regression:

@@ -116,7 +116,7 @@ def _summed(graph: Graph, blocks: list[list[Queries]]) -> Iterator[Partial]:
 
 def _joined(parts: Sequence[Queries]) -> Queries:
     parts = [each for each in parts if len(each.rows)] or parts[:1]
-    arrays = {
+    arrays: dict[str, Any] = {
         name: np.concatenate([getattr(each, name) for each in parts])
         for name in ("rows", "missing", "unseen", "log_factors")
         if getattr(parts[0], name) is not None

@@ -16,6 +16,7 @@ from support import assert_promise_kept
 import dasknw
 from dasknw import installation
 from dasknw.cache import store
+from dasknw.engine import reuse
 
 MODEL = {"target": "y", "features": ["x"], "bandwidth": 0.1}
 
@@ -348,3 +349,18 @@ def test_no_copy_is_larger_than_its_file(tmp_path):
         result = dasknw.read(job["output"]).drop(columns="x")
         assert_promise_kept(result, train, query, **MODEL | {"bandwidth": 3000})
         assert not list((tmp_path / "cache").rglob("*-0.dasknw"))
+
+
+def test_summaries_that_outgrow_their_estimate_are_not_kept(tmp_path, monkeypatch):
+    rng, model = np.random.default_rng(4), MODEL | {"bandwidth": 0.002, "route": "cells"}
+    job = {name: str(tmp_path / name) for name in ("train", "query", "output", "cache")}
+    (tmp_path / "train").mkdir()
+    for day in range(6):
+        rows = pd.DataFrame({"x": rng.random(8000), "y": rng.normal(size=8000)})
+        rows.to_parquet(tmp_path / f"train/{day}.parquet")
+    rows[["x"]][:5].to_parquet(job["query"])
+    units = reuse.Reuse.units
+    monkeypatch.setattr(reuse.Reuse, "units", lambda self, c, _, *rest: units(self, c, 1, *rest))
+    for read in (6, 0, 0):
+        assert dasknw.score(**job, **model)["train_files_read"] == read
+        assert size_of(tmp_path / "cache") <= size_of(tmp_path / "train")

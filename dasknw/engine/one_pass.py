@@ -30,7 +30,7 @@ from dasknw.sources.held import HeldSource, read_all
 
 _HELD_SHARE = 6  # of a thread's memory. Any rows that an index could take then fit
 _TEXT_BYTES = 40  # a guess, for each value
-_MOST_PROBES = 16
+_MOST_PROBES, _PROBED_ROWS = 16, 3 * CHUNK_ROWS
 _LABEL = "Surveying and summing"
 
 
@@ -93,7 +93,8 @@ def survey_and_sum(
     """Return the survey of a table that is too large to hold, and the sums if any were made."""
     room, tasks = _room(source, describer, executor), reading_tasks(source, executor)
     chunks = source.chunks(max(min(CHUNK_ROWS, room // 2), 1))
-    count = min(room // max(chunk.rows for chunk in chunks), _MOST_PROBES, len(chunks))
+    count = min(room, _PROBED_ROWS) // max(chunk.rows for chunk in chunks)
+    count = min(count, _MOST_PROBES, len(chunks))
     probes = [chunks[at] for at in np.linspace(0, len(chunks) - 1, count or 1).astype(int)]
     partly = _holding(source, chunks, [(probe,) for probe in probes], describer, executor)
     units, variables = [(chunk,) for chunk in chunks], describer.variables

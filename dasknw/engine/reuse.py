@@ -46,9 +46,13 @@ class Reuse:
         self._namespace = _digest(code_digest(), settings, table)
         self._copies = _digest(self._namespace, "copies")
         self.targets: tuple[str, ...] = ()  # once they are known: a new class changes every sum
-        self._used: set[str] = set()
         self._warned = self._reporting = False
-        self._room: float | None = None  # bytes for summaries
+        self._begin()
+
+    def _begin(self) -> None:
+        self._used: set[str] = set()
+        self._room: float | None = None  # bytes for summaries, once there are copies of the rows
+        self._roomed: dict[str, None] = {}  # the keys of the entries that take that room
         self._regions = 1  # of a summary, whose tasks share the threads
         self._unkept: set[str] = set()  # the chunks whose summaries have no room
         self._units: dict[float, list[tuple[Chunk, ...]]] = {}  # by the size of an entry
@@ -57,7 +61,7 @@ class Reuse:
         """Return one that shares the copies of the rows, and keeps its own work apart."""
         other = copy.copy(self)
         other._namespace, other._reporting = _digest(self._namespace, "report"), True
-        other._used, other._room, other._unkept, other._units = set(), None, set(), {}
+        other._begin()
         return other
 
     def key(self, *parts: Any) -> str:
@@ -125,6 +129,7 @@ class Reuse:
 
         rest, spare, most = list(left.values()), _SPARE_BYTES // max(entry_bytes, 1), len(chunks)
         if self._room is not None:
+            entry_bytes = max(entry_bytes, self.cache.load(self.key("entry bytes")) or 0)
             wanted = max(spare, worth(chunks) + 2 * len(chunks).bit_length())
             most = int(min(wanted, self._room // max(entry_bytes, 1)))
         if len(units) + len(rest) <= min(spare, most):
@@ -149,6 +154,8 @@ class Reuse:
             else None
             for unit in assignment.units
         ]
+        if self._room is not None:
+            self._roomed |= dict.fromkeys(filter(None, keys))
         return replace(assignment, keys=keys, cache=self.cache)
 
     def _cacheable(self, chunks: Sequence[Chunk]) -> bool:
@@ -163,6 +170,14 @@ class Reuse:
         return not unversioned
 
     def sweep(self) -> None:
+        """Remove what this run did not use, and any entries that turned out too large to keep."""
+        if self._roomed and self._room is not None:
+            sizes, taken = self.cache.sizes(self._namespace), 0
+            for key in self._roomed:
+                if (taken := taken + sizes.get(key, 0)) > self._room:
+                    self._used.discard(key)
+            largest = max(sizes.get(key, 0) for key in self._roomed) * self._regions
+            self.cache.store(self.key("entry bytes"), largest)  # so that later nights plan fewer
         self.cache.sweep(self._used)
 
 

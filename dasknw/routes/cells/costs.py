@@ -14,6 +14,7 @@ from dasknw.routes.pairwise import costs as pairwise
 from dasknw.simd.lanes import LANES, WIDTH
 
 _MULTIPLY_ADD = 0.22 / WIDTH  # in a well-blocked product
+_TASK_ROWS = 32e6  # about as many as one task summarises
 _LONELY = 3.0  # bandwidths
 _BALL_RADIUS = (0.5, 0.564, 0.62, 0.671)  # of the ball that is as large as a unit cell
 
@@ -72,7 +73,8 @@ class SummaryCosts:
         layout, grid = self._work.fit.layout, self._grid
         handling = regions * (2 * layout.width + 30 * (grid.charts - 1)) + 3 * len(grid.widths)
         moments = 1.2 * grid.size * len(layout.channels) * _MULTIPLY_ADD
-        return self._work.rows * (handling + moments) + self.bytes / 2
+        summaries = max(self._work.rows / _TASK_ROWS - 0.5, 0.5)  # that are filled and merged
+        return self._work.rows * (handling + moments) + self.bytes * summaries
 
     def using(self, regions: int) -> float:
         work, lanes = self._work, self._work.queries + LANES / 2 * self._targets

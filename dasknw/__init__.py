@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from dasknw.batch.diagnose import diagnose as diagnose
     from dasknw.batch.plan import plan as plan
     from dasknw.batch.read import read as read
+    from dasknw.batch.read_grid import read_grid as read_grid
     from dasknw.batch.score import score as score
     from dasknw.batch.tune import tune as tune
     from dasknw.batch.validate import validate as validate
@@ -27,6 +28,7 @@ _HOMES = {
     "load_pickle": "dasknw.estimator.old_pickles",
     "plan": "dasknw.batch.plan",
     "read": "dasknw.batch.read",
+    "read_grid": "dasknw.batch.read_grid",
     "score": "dasknw.batch.score",
     "tune": "dasknw.batch.tune",
     "validate": "dasknw.batch.validate",

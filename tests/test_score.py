@@ -154,11 +154,6 @@ def test_a_full_disk_leaves_the_last_result(job):
     assert tree() == before
 
 
-def test_a_frame_in_place_of_a_path_is_explained(job):
-    with pytest.raises(InputError, match="use KernelRegressor"):
-        dasknw.score(**job | {"train": pd.DataFrame({"x": [0], "y": [1]})})
-
-
 def test_numbered_training_folders_match_text_labels(job):
     pd.DataFrame({"x": 0, "y": [1, 2], "store": ["7", "12"]}).to_parquet(
         "stores", partition_cols=["store"]

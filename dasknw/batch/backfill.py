@@ -2,7 +2,7 @@
 
 import datetime as dt
 import logging
-from typing import Any
+from typing import Any, cast
 
 from dasknw.batch.dates import Stale, on_date
 from dasknw.batch.inputs import Inputs
@@ -14,10 +14,11 @@ from dasknw.errors import DasknwError, InputError
 from dasknw.options import Job, Regression
 from dasknw.options.durations import seconds
 from dasknw.options.values import day
+from dasknw.sources.parquet.source import ParquetSource
 
 log = logging.getLogger("dasknw")
 
-_DEFINING = (*Regression.model_fields, "train", "query", "filters", "date")
+_DEFINING = (*Regression.model_fields, "train", "query", "grid", "filters", "date")
 
 
 def backfill(
@@ -67,7 +68,7 @@ def is_done(job: Job) -> bool:
     job.require("output")
     job = on_date(job)
     record = open_publication(str(job.output), job.storage_options).finished()
-    if record is None:
+    if record is None or job.has_table:  # nothing says that a table holds the same rows
         return False
     # An older record lacks the newer options, which then count as their defaults.
     recorded, wanted = describe_options(Job()) | record["options"], describe_options(job)
@@ -77,6 +78,8 @@ def is_done(job: Job) -> bool:
 
 def _meaning(option: str, value: Any) -> Any:
     """Return the option's value, with "2h" and "7200.0s" alike."""
+    if option == "grid":  # its order matters, and 2 is a count where 2.0 is a value
+        return repr(value)
     if option not in ("bandwidth", "periodic", "half_life", "gap"):
         return value
     if isinstance(value, dict):
@@ -94,7 +97,8 @@ def _outdated(record: Record, job: Job) -> bool:
         log.warning("%s: its result stays, but cannot be checked. %s", job.date, error)
         return False
     started = dt.datetime.fromisoformat(record["started"])
-    if len(inputs.train.files) < record["train_files"] and inputs.train.newest < started:
+    train = cast(ParquetSource, inputs.train)
+    if len(train.files) < record["train_files"] and train.newest < started:
         log.warning("%s: its result stays, though some of its training files are gone.", job.date)
         return False
     return inputs.digest() != record["inputs"]

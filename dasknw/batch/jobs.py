@@ -28,6 +28,9 @@ def load_job(path: JobFile = None, /, **overrides: Any) -> Job:
         written = {key: value for key, value in written.items() if key not in Cluster.model_fields}
     elif overrides.get("workers") or overrides.get("memory_limit"):
         written.pop("scheduler", None)
+    for name, other in (("grid", "query"), ("query", "grid")):
+        if name in overrides and other not in overrides:
+            written.pop(other, None)
     try:
         job = Job(**written | overrides)
     except InputError as error:
@@ -65,5 +68,5 @@ def _anchored(job: Job, starts: Mapping[str, str]) -> dict[str, Any]:
             return f"{links}::file://{anchor(last, name)}" if chained and is_local(last) else url
         return local_path(url, starts[name])
 
-    inputs = {name: tuple(anchor(url, name) for url in getattr(job, name)) for name in INPUTS}
+    inputs = {n: tuple(anchor(url, n) for url in urls) for n in INPUTS if (urls := job.urls(n))}
     return inputs | {name: anchor(url, name) for name in OUTPUTS if (url := getattr(job, name))}

@@ -4,6 +4,7 @@ import io
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from dasknw.sources.base import Chunk
 from dasknw.sources.parquet.file_metadata import describe_to_spark
 from dasknw.sources.parquet.logical_types import LogicalTypes, with_logical_types
 from dasknw.sources.parquet.source import ParquetSource, passthrough
+from dasknw.sources.unfiled import PLACE, Unfiled
 from dasknw.storage.filesystems import is_local, open_filesystem
 from dasknw.storage.requests import retry
 
@@ -30,7 +32,7 @@ class Part(NamedTuple):
 
 
 def checked_names(
-    shown: Presentation, rows: ParquetSource, called: str, prefix: str | None
+    shown: Presentation, rows: ParquetSource | Unfiled, called: str, prefix: str | None
 ) -> Presentation:
     """Refuse result columns whose names would clash with one another, or with those of `rows`."""
     # DuckDB and Spark ignore case, and would take two such columns for one.
@@ -51,10 +53,27 @@ def checked_names(
     return shown
 
 
+def joined(
+    schema: pa.Schema, chunks: Sequence[Chunk], shown: Presentation, result: Result
+) -> Iterator[pa.Table]:
+    """Yield every column of these queries beside their results, in an empty table first."""
+    start = 0
+    for table in chain([pa.Table.from_batches([], schema)], passthrough(chunks)):
+        at: Any = slice(start, start := start + len(table))
+        if PLACE in table.column_names:
+            at, table = table[PLACE].to_numpy(), table.drop_columns(PLACE)
+        rows = {name: column[at] for name, column in result.items()}
+        for name, column in shown.to_arrow(rows).items():
+            table = table.append_column(name, column)
+        yield table
+
+
 class PartWriter:
     """The engine's sink. Each call writes a new file, so a task that runs twice spoils nothing."""
 
-    def __init__(self, place: Publication, queries: ParquetSource, shown: Presentation) -> None:
+    def __init__(
+        self, place: Publication, queries: ParquetSource | Unfiled, shown: Presentation
+    ) -> None:
         # It is sent to workers, so it keeps neither the publication nor the source.
         self.output, self.staging = place.output, place.staging
         self.storage_options, self.shown = place.storage_options, shown
@@ -68,24 +87,16 @@ class PartWriter:
         return Part(name, self.shown.count_statuses(result))
 
     def _write(self, url: str, chunks: Sequence[Chunk], result: Result) -> None:
-        schema = self._beside(pa.Table.from_batches([], self.query_schema), result, 0).schema
-        schema = describe_to_spark(schema)
+        tables = joined(self.query_schema, chunks, self.shown, result)
+        schema = describe_to_spark(next(tables).schema)
         # Predictions seldom repeat, and trying a dictionary for them doubles the time.
         labels = [each.name for each in schema if not pa.types.is_floating(each.type)]
-        rows = 0
         with (
             self._create(url) as file,
             _writer(file, schema, self.logical_types, use_dictionary=labels, **_PAGES) as part,
         ):
-            for queries in passthrough(chunks):
-                part.write_table(self._beside(queries, result, rows))
-                rows += len(queries)
-
-    def _beside(self, queries: pa.Table, result: Result, start: int) -> pa.Table:
-        rows = {name: column[start : start + len(queries)] for name, column in result.items()}
-        for name, column in self.shown.to_arrow(rows).items():
-            queries = queries.append_column(name, column)
-        return queries
+            for table in tables:
+                part.write_table(table)
 
     def _create(self, url: str) -> pa.NativeFile:
         if is_local(url):

@@ -2,8 +2,9 @@
 
 import json
 import os
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,6 +17,9 @@ from dasknw.storage.requests import StorageOptions, map_requests, reaching, reda
 
 if TYPE_CHECKING:
     import pandas as pd
+
+Built = TypeVar("Built")
+PartReader = Callable[[str, Sequence[str] | None], pa.Table]  # from a part's name, and its columns
 
 _CONVERSION_ERRORS = (ValueError, TypeError, KeyError, OverflowError, NotImplementedError)
 
@@ -30,43 +34,47 @@ def read(
 
     The frame's `attrs["run"]` is the result's record.
     """
-    url, tried = os.fspath(output), None
+
+    def whole(record: Record, read_part: PartReader) -> "pd.DataFrame":
+        remote = not is_local(os.fspath(output))
+        parts = map_requests(lambda name: read_part(name, columns), record["files"], remote)
+        return to_frame(pa.concat_tables(parts), record)
+
+    return from_one_result(os.fspath(output), storage_options, whole)
+
+
+def from_one_result(
+    url: str, storage_options: StorageOptions, build: Callable[[Record, PartReader], Built]
+) -> Built:
+    """Build something from a result's parts, and start again if a newer result takes its place."""
+    tried = None
     while True:
         with reaching(url, storage_options):
             if not (record := load_record(url, storage_options)):
                 break
             try:
-                table = _read_parts(url, record, columns, storage_options)
+                return build(record, partial(retry, _read_part, url, storage_options))
             except FileNotFoundError:
-                if record == tried:  # or else a newer result has taken its place
+                if record == tried:
                     raise DasknwError(
                         f"{redact(url)} lacks files that its {RECORD} lists. Run the job again."
                     ) from None
                 tried = record
-                continue
-        return _to_frame(table, record)
     raise InputError(
         f"{redact(url)} holds no result of dasknw: it has no {RECORD}. Check the path."
     )
 
 
-def _read_parts(
-    url: str, record: Record, columns: Sequence[str] | None, storage_options: StorageOptions
+def _read_part(
+    url: str, storage_options: StorageOptions, name: str, columns: Sequence[str] | None
 ) -> pa.Table:
     filesystem, folder = open_filesystem(url, storage_options)
-
-    def read_part(name: str) -> pa.Table:
-        with filesystem.open(f"{folder.rstrip('/')}/{name}") as file:
-            part = pq.ParquetFile(file, page_checksum_verification=True)
-            known = part.schema_arrow.names
-            for column in set(columns or ()).difference(known):
-                raise InputError(
-                    f"The result has no column {column!r}. {suggestion(column, known)}"
-                )
-            return _with_times(part.read(columns, use_pandas_metadata=True), part)
-
-    parts = map_requests(lambda name: retry(read_part, name), record["files"], not is_local(url))
-    return pa.concat_tables(parts)
+    with filesystem.open(f"{folder.rstrip('/')}/{name}") as file:
+        part = pq.ParquetFile(file, page_checksum_verification=True)
+        known = part.schema_arrow.names
+        for column in set(columns or ()).difference(known):
+            raise InputError(f"The result has no column {column!r}. {suggestion(column, known)}")
+        return _with_times(part.read(columns, use_pandas_metadata=True), part)
 
 
 def _with_times(table: pa.Table, part: pq.ParquetFile) -> pa.Table:
@@ -78,7 +86,7 @@ def _with_times(table: pa.Table, part: pq.ParquetFile) -> pa.Table:
     return table
 
 
-def _to_frame(table: pa.Table, record: Record) -> "pd.DataFrame":
+def to_frame(table: pa.Table, record: Record) -> "pd.DataFrame":
     import pandas as pd
 
     try:

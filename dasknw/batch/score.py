@@ -4,6 +4,7 @@ import datetime as dt
 import logging
 import time
 from collections import Counter
+from contextlib import nullcontext
 from typing import Any
 
 from dasknw.batch.dates import on_date
@@ -11,8 +12,9 @@ from dasknw.batch.inputs import Inputs
 from dasknw.batch.jobs import JobFile, load_job
 from dasknw.batch.parts import PartWriter, checked_names
 from dasknw.batch.publishing import open_publication
-from dasknw.batch.record import FORMAT, Record, as_json, describe_fit, describe_options, versions
+from dasknw.batch.record import FORMAT, as_json, describe_fit, describe_options, versions
 from dasknw.batch.report import write_report
+from dasknw.batch.rows import RowKeeper, frame_of
 from dasknw.batch.tuned import tuned
 from dasknw.engine.description import describe
 from dasknw.engine.one_pass import planned
@@ -23,32 +25,41 @@ from dasknw.executors.memory import peak_bytes
 from dasknw.model.results import STATUSES, Presentation
 from dasknw.model.variables import Variables
 from dasknw.options import Job
+from dasknw.sources.grid import GridSource
 from dasknw.sources.parquet.source import ParquetSource
+from dasknw.sources.unfiled import Unfiled
 
 log = logging.getLogger("dasknw")
 
 
-def score(job: JobFile = None, **options: Any) -> Record:
+def score(job: JobFile = None, **options: Any) -> Any:
     """Predict for every query row, publish the result in `output`, and return its record.
 
     Options come from the job file, if there is one, and from keywords, which override it:
 
         dasknw.score(train="history/", query="today/", output="scores/",
                      target="price", features=["x", "y"])
+
+    `train` and `query` may also be tables, such as DataFrames. `output` may then be left out, and
+    the rows come back with their results in a pandas DataFrame, whose `attrs["run"]` is the record.
     """
     return run_job(load_job(job, **options))
 
 
-def run_job(job: Job) -> Record:
-    """Run a job from `load_job`, and return the record of its result."""
+def run_job(job: Job) -> Any:
+    """Run a job from `load_job`. Return the record of its result or, with no output, its rows."""
     started, clock = dt.datetime.now(dt.UTC), _Stopwatch()
-    job.require("train", "query", "output", "target", "features")
+    job.require("train", "query", *["output"] * (not job.has_table), "target", "features")
     job = on_date(job)
     inputs, queries = open_inputs(job)
-    with open_publication(str(job.output), job.storage_options) as publication:
-        with inputs.surveyed([publication.staging]) as run:
+    with (
+        open_publication(job.output, job.storage_options) if job.output else nullcontext() as place
+    ):
+        with inputs.surveyed([place.staging] if place else []) as run:
             clock.lap("survey")
+            queries = inputs.queries or queries  # a grid may have taken the rows' range
             shown = presentation(job, run.model.variables, queries)  # any classes are known now
+            sink = PartWriter(place, queries, shown) if place else RowKeeper(queries, shown)
             regression, tuning, advice = tuned(run, inputs)
             for notice in advice:
                 log.warning(notice)
@@ -56,7 +67,7 @@ def run_job(job: Job) -> Record:
             clock.lap("tune")
             run = robustly(run, regression)
             work = planned(run, regression, queries)
-            outcome = execute(work, PartWriter(publication, queries, shown))
+            outcome = execute(work, sink)
             clock.lap("score")
             workers_peaks = run.executor.peak_memory()
 
@@ -70,11 +81,12 @@ def run_job(job: Job) -> Record:
             "options": describe_options(job),
             **describe_fit(run.model, regression),
             "query_rows": queries.rows,
+            **({"grid": queries.shape} if isinstance(queries, GridSource) else {}),
             "tuning": tuning,
             "inputs": inputs.digest(),
             "snapshots": inputs.snapshots(),
-            "train_files": len(inputs.train.files),
-            "train_files_read": len(inputs.train.files if searched else outcome.files_read),
+            "train_files": len(files := inputs.train.files),
+            "train_files_read": len(outcome.files_read if files and not searched else files),
             "status": {name: statuses[name] for name in STATUSES},
             "route": route,
             "plan": described,
@@ -85,12 +97,14 @@ def run_job(job: Job) -> Record:
             "peak_memory": {"client": peak_bytes(), **workers_peaks},
             "versions": versions(),
         }
-        record = publication.commit([part.name for part in outcome.values], as_json(record))
+        record = as_json(record)
+        if place:
+            record = place.commit([part.name for part in outcome.values], record)
     write_report("score", inputs, regression, record)
-    return record
+    return record if place else frame_of(queries, outcome.values, record)
 
 
-def open_inputs(job: Job) -> tuple[Inputs, ParquetSource]:
+def open_inputs(job: Job) -> tuple[Inputs, ParquetSource | Unfiled]:
     """Open the inputs, and check the result's names as far as footers allow."""
     job.require("train", "query", "target", "features")
     inputs = Inputs(job)
@@ -99,7 +113,7 @@ def open_inputs(job: Job) -> tuple[Inputs, ParquetSource]:
     return inputs, inputs.queries
 
 
-def presentation(job: Job, variables: Variables, queries: ParquetSource) -> Presentation:
+def presentation(job: Job, variables: Variables, queries: ParquetSource | Unfiled) -> Presentation:
     """Return the result columns, and refuse those whose names would clash."""
     return checked_names(Presentation.of_all(job, variables), queries, "queries", job.prefix)
 

@@ -4,17 +4,21 @@ import datetime as dt
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator as Read
-from pydantic import Field, model_validator
+from pydantic import Field, PlainValidator, model_validator
 
 from dasknw.errors import InputError
 from dasknw.options import values
 from dasknw.options.base import Options
+from dasknw.options.grid import entries
 from dasknw.options.points import with_axes
 from dasknw.options.regression import Regression
+from dasknw.options.values import InMemory
 
 # A URL may hold a password, so errors and reprs leave these values out.
 Location = Annotated[str | None, Read(values.optional(values.path)), Field(repr=False)]
-Locations = Annotated[tuple[str, ...], Read(values.paths), Field(repr=False)]
+Input = Annotated[
+    tuple[str, ...] | InMemory, PlainValidator(values.paths_or_table), Field(repr=False)
+]
 
 
 class Cluster(Options):
@@ -45,11 +49,16 @@ class Cluster(Options):
 class Job(Regression, Cluster):
     """A regression from files to files."""
 
-    train: Locations = ()
+    train: Input = ()
     """The training rows: Parquet files, folders or globs, or Delta or Iceberg tables."""
 
-    query: Locations = ()
+    query: Input = ()
     """The rows to predict for, likewise."""
+
+    grid: Annotated[dict[str, Any], Read(entries)] = {}
+    """In place of query, predict at every combination of some values: a table that gives each
+    column [first, last, count], a count alone (over the training range), a fixed value, or a list
+    of its labels ("*" for all)."""
 
     output: Location = None
     """The folder for the result. It appears whole or not at all."""
@@ -91,6 +100,26 @@ class Job(Regression, Cluster):
     def _spell_out_points(cls, given: Any) -> Any:
         return with_axes(given)
 
+    @model_validator(mode="after")
+    def _check_inputs(self) -> Self:
+        if self.grid and self.query:
+            raise ValueError("`grid` stands in place of `query`. Give one or the other.")
+        if self.max_age and isinstance(self.train, InMemory):
+            raise ValueError("`max_age` is the age of files, and `train` is a table. Remove it.")
+        return self
+
+    @property
+    def has_table(self) -> bool:
+        """Whether an input is a table in Python, and not files."""
+        return isinstance(self.train, InMemory) or isinstance(self.query, InMemory)
+
+    def urls(self, name: str) -> tuple[str, ...]:
+        """Return the paths of an input. A table in Python has none."""
+        return () if isinstance(given := getattr(self, name), InMemory) else given
+
+    def without_queries(self) -> Self:
+        return self.model_copy(update={"query": (), "grid": {}})
+
     @property
     def regression(self) -> Regression:
         """The statistical options alone, which hold no path, no secret and no `prefix`."""
@@ -98,8 +127,8 @@ class Job(Regression, Cluster):
         return Regression.model_construct(**{name: getattr(self, name) for name in names})
 
     def require(self, *names: str) -> None:
-        spared = "features" if self.half_life else None  # a decaying mean needs none
-        if missing := [name for name in names if not getattr(self, name) and name != spared]:
+        spared = {"features": self.half_life, "query": self.grid}  # a decaying mean needs none
+        if missing := [name for name in names if not (getattr(self, name) or spared.get(name))]:
             flags = ", ".join(f"--{name}" for name in missing)
             raise InputError(
                 f"The job has no {', '.join(missing)}. "

@@ -8,6 +8,7 @@ import math
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from dasknw.errors import suggestion
@@ -60,10 +61,34 @@ def path(value: Any) -> str:
     return os.fspath(value)
 
 
-def paths(value: Any) -> tuple[str, ...]:
-    if hasattr(value, "columns"):  # a frame would pass for a list of its columns' names
-        raise ValueError("Give the path of Parquet files. For data in memory, use KernelRegressor.")
-    return tuple(map(path, listed(value)))
+@dataclass(frozen=True, eq=False, repr=False)
+class InMemory:
+    """A table that stands in place of paths. Records and messages show only its class."""
+
+    data: Any
+
+    def __repr__(self) -> str:
+        kind = type(self.data)
+        return f"<{kind.__module__.partition('.')[0]} {kind.__name__}>"
+
+
+def _is_table(value: Any) -> bool:
+    named = isinstance(value, Mapping) or hasattr(type(value), "columns")
+    structured = getattr(getattr(value, "dtype", None), "names", None)
+    return bool(named or structured or getattr(value, "ndim", 0) > 1)
+
+
+def paths_or_table(value: Any) -> tuple[str, ...] | InMemory:
+    if isinstance(value, InMemory):
+        return value
+    if _is_table(value):
+        return InMemory(value)
+    items = listed(value)
+    if items and isinstance(items[0], list | tuple):  # rows
+        return InMemory(items)
+    if any(map(_is_table, items)):
+        raise ValueError("Give paths, or one table by itself. Join several tables first.")
+    return tuple(map(path, items))
 
 
 def choice(value: Any, known: Iterable[str]) -> str:

@@ -28,11 +28,11 @@ class MemoryChunk(Chunk):
             yield {name: self._columns[name][start : start + rows] for name in columns}
 
     def __reduce__(self) -> tuple:
-        columns = {name: _detach(column) for name, column in self._columns.items()}
+        columns = {name: detached(column) for name, column in self._columns.items()}
         return MemoryChunk, (columns, self.rows, self.origin)
 
 
-def _detach(column: Column) -> Column:
+def detached(column: Column) -> Column:
     """Copy an Arrow slice, which would otherwise be pickled with the whole of its parent."""
     if isinstance(column, np.ndarray):
         return column

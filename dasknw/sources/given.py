@@ -1,0 +1,246 @@
+"""A table that a job is given in Python, in memory or as a Dask collection, as its input."""
+
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from dasknw.errors import InputError
+from dasknw.executors.base import Executor
+from dasknw.model.columns import arrow
+from dasknw.sources import frames
+from dasknw.sources.arrays import Picks, take_columns
+from dasknw.sources.collections import CollectionSource, PartitionChunk, sample_of
+from dasknw.sources.memory import MemoryChunk, MemorySource, detached
+from dasknw.sources.names import Names, locate
+from dasknw.sources.parquet.filters import EVERYTHING, Filter
+from dasknw.sources.parquet.schemas import check_distinct, without_views
+from dasknw.sources.unfiled import PLACE, Unfiled
+
+
+def open_table(
+    data: Any, what: str, columns: Sequence[str], filters: Sequence[Any], written: bool
+) -> "TableSource | LazyTable":
+    """Return the rows that pass `filters`. If they will be `written`, all columns are checked."""
+    frame = _frame(frames.as_table(data, f"`{what}`"))
+    meta, wanted = getattr(frame, "_meta", frame), Filter.parse(filters)
+    if wanted != EVERYTHING:
+        tested = Picker.of(meta, [each.column for each in wanted.conditions], what)
+        if frames.is_dask(frame):
+            _passing(sample_of(frame), tested, wanted)  # a bad value is an error before any work
+            frame = frame.map_partitions(_passing, tested, wanted, meta=meta)
+        else:
+            frame = _passing(frame, tested, wanted)
+    picker = Picker.of(meta, columns, what)
+    check_distinct(columns, picker.picks.get)
+    # Arrow's and Polars' tables have passed through pandas, whose notes would only mislead.
+    converter = Converter(what, frames.is_frame(data), _index_matters(frame, data))
+    if frames.is_dask(frame):
+        return LazyTable(frame, picker, converter, written or what == "query")
+    return TableSource(frame, picker, converter if written else None)
+
+
+def _frame(table: Any) -> Any:
+    """Return a pandas or Dask dataframe. The columns of an array are x0, x1 and so on."""
+    if frames.is_frame(table):
+        return table if frames.is_dask(table) else _selectable(table)
+    names = Names.of(table, "x").names
+    if frames.is_dask(table):
+        import dask.dataframe as dd
+
+        return dd.from_dask_array(table, columns=names)
+    return frames.as_table(dict(zip(names, table.T, strict=True)), "")
+
+
+def _selectable(frame: pd.DataFrame) -> pd.DataFrame:
+    """Copy the string views that Polars gives, since pandas cannot select rows of them."""
+    frame = frame.copy(deep=False)
+    for at, dtype in enumerate(frame.dtypes):
+        kind = getattr(dtype, "pyarrow_dtype", None)
+        if kind is not None and kind != without_views(kind):
+            column = frame.iloc[:, at].array.__arrow_array__().cast(without_views(kind))
+            frame.isetitem(at, pd.arrays.ArrowExtensionArray(column))
+    return frame
+
+
+def _index_matters(frame: Any, data: Any) -> bool:
+    """Whether the index says more than the rows' numbers."""
+    index = getattr(frame, "_meta", frame).index
+    if any(index.names) or not frames.is_frame(data):
+        return any(index.names)
+    if frames.is_dask(frame):
+        return frame.known_divisions
+    return not index.equals(pd.RangeIndex(len(index)))
+
+
+@dataclass(frozen=True)
+class Picker:
+    """Finds a job's columns in a frame: its own, its index's levels, and those of its points."""
+
+    picks: Picks  # in the frame that `extended` returns
+    levels: tuple[int, ...]
+    axes: tuple[tuple[int, str], ...]  # a column of points, and "x" or "y"
+
+    @classmethod
+    def of(cls, frame: pd.DataFrame, columns: Sequence[str], what: str) -> "Picker":
+        own = Names.of(frame, "x").names
+        lacking = {name.casefold() for name in columns} - {name.casefold() for name in own}
+        levels = {str(n): at for at, n in enumerate(frame.index.names) if n is not None}
+        levels = {name: at for name, at in levels.items() if name.casefold() in lacking}
+        axes = {
+            name: (at, coordinate)
+            for at in _geometries(frame)
+            for axis, coordinate in (("latitude", "y"), ("longitude", "x"))
+            if (name := f"{own[at]}.{axis}").casefold() in lacking
+        }
+        picks = locate(list(dict.fromkeys(columns)), [*own, *levels, *axes], f"`{what}`")
+        return cls(picks, tuple(levels.values()), tuple(axes.values()))
+
+    def extended(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """Return the frame, with columns after its own for the levels and axes that are used."""
+        more = [frame.index.get_level_values(at).array for at in self.levels]
+        more += [_degrees(frame.iloc[:, at], coordinate) for at, coordinate in self.axes]
+        if more:
+            frame = frame.copy(deep=False)
+            for column in more:
+                frame.insert(frame.shape[1], f"\0{frame.shape[1]}", column)
+        return frame
+
+
+def _geometries(frame: pd.DataFrame) -> list[int]:
+    return [at for at, dtype in enumerate(frame.dtypes) if dtype.name == "geometry"]
+
+
+def _degrees(points: pd.Series, coordinate: str) -> np.ndarray:
+    """Return the longitudes or latitudes of a GeoPandas column."""
+    array = points.array
+    try:
+        return getattr(array.to_crs(4326) if array.crs else array, coordinate)
+    except ValueError as error:
+        raise InputError(f"`geo` needs points in the column {points.name!r}: {error}.") from None
+
+
+def _passing(frame: pd.DataFrame, tested: Picker, wanted: Filter) -> pd.DataFrame:
+    values = take_columns(tested.extended(frame), tested.picks)
+    values = {name: arrow(c) if isinstance(c, np.ndarray) else c for name, c in values.items()}
+    return frame[wanted.evaluate(lambda condition: condition.holds(values[condition.column]))]
+
+
+@dataclass(frozen=True)
+class Converter:
+    """Turns a frame, with all its columns, into the Arrow table that is written."""
+
+    what: str
+    noted: bool  # whether pandas should get its own types back
+    indexed: bool
+
+    def table(self, frame: pd.DataFrame, schema: pa.Schema | None = None) -> pa.Table:
+        names, geo = Names.of(frame, "x").names, {}
+        frame = pd.DataFrame(frame, copy=False).set_axis(names, axis=1)
+        for at in _geometries(frame):
+            shapes = sys.modules["geopandas"].GeoSeries(frame.iloc[:, at])
+            crs = shapes.crs and shapes.crs.to_json_dict()
+            geo[names[at]] = {"encoding": "WKB", "geometry_types": [], "crs": crs}
+            frame.isetitem(at, pd.array(shapes.to_wkb().to_numpy(), object))
+        frame.attrs = {}
+        try:
+            table = pa.Table.from_pandas(frame, preserve_index=self.indexed)
+            if schema is not None:
+                return table.cast(schema)
+        except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
+            # Arrow's own words may quote a value.
+            where = error.args[-1] if error.args[1:] else "Its columns need distinct names"
+            raise InputError(
+                f"`{self.what}` cannot be written as Parquet. {where}. "
+                "Give each column one type that Parquet has, or drop it."
+            ) from None
+        notes = table.schema.metadata if self.noted or self.indexed else {}
+        if geo:
+            described = {"version": "1.0.0", "primary_column": next(iter(geo)), "columns": geo}
+            notes = notes | {b"geo": json.dumps(described)}
+        return table.replace_schema_metadata(notes)
+
+
+@dataclass(eq=False, repr=False)
+class TableChunk(MemoryChunk):
+    whole: pa.Table
+
+    def read_whole(self) -> Iterator[pa.Table]:
+        yield self.whole
+
+    def __reduce__(self) -> tuple:
+        whole = pa.table(list(map(detached, self.whole.columns)), schema=self.whole.schema)
+        return TableChunk, (*super().__reduce__()[1], whole)
+
+
+class TableSource(MemorySource, Unfiled):
+    """A table in memory. Its plain columns are not copied."""
+
+    def __init__(self, frame: pd.DataFrame, picker: Picker, converter: Converter | None) -> None:
+        super().__init__(take_columns(picker.extended(frame), picker.picks), "the table")
+        self.frame, self._whole = frame, converter.table(frame) if converter else None
+        names = pa.schema((name, pa.null()) for name in Names.of(frame, "x").names)
+        self.passthrough_schema = names if self._whole is None else self._whole.schema
+
+    def chunk(self, start: int, rows: int) -> MemoryChunk:
+        chunk = super().chunk(start, rows)
+        if self._whole is None:
+            return chunk
+        return TableChunk(chunk._columns, rows, chunk.origin, self._whole.slice(start, rows))
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class LazyChunk(PartitionChunk):
+    converter: Converter
+    whole_schema: pa.Schema
+    width: int  # of the frame, before the picker extends it
+
+    def read_whole(self) -> Iterator[pa.Table]:
+        """Rows are read in the order of their hashes, and `PLACE` says where each then comes."""
+        parts = self.load()
+        table = self.converter.table(parts[0].iloc[:, : self.width], self.whole_schema)
+        yield table.append_column(PLACE, [self.order(parts).argsort()])
+
+    def _changed(self) -> InputError:
+        return InputError(
+            f"The rows in {self.origin} of `{self.converter.what}` have changed since they were "
+            "first read. `persist()` a collection that may change."
+        )
+
+
+class LazyTable(CollectionSource, Unfiled):
+    """A Dask collection, which has no chunks until it has been `counted`."""
+
+    def __init__(self, frame: Any, picker: Picker, converter: Converter, written: bool) -> None:
+        sample = sample_of(frame)
+        picked = take_columns(picker.extended(sample), picker.picks)
+        super().__init__(MemorySource(picked).schema, [])
+        self._width, self._converter, self._picks = frame.shape[1], converter, picker.picks
+        self.passthrough_schema = pa.schema([])
+        if written:
+            schema = converter.table(sample).schema
+            self.passthrough_schema = pa.schema(map(_roomy, schema), schema.metadata)
+        if picker.levels or picker.axes:
+            frame = frame.map_partitions(picker.extended, meta=picker.extended(frame._meta))
+        self._frame = frame
+
+    def count(self, executor: Executor, ordered: bool) -> None:
+        """Compute the partitions' lengths. If `ordered`, their rows always come in one order."""
+        found = CollectionSource.of_training([(self._frame, self._picks)], {}, executor, ordered)
+        whole = {"converter": self._converter, "whole_schema": self.passthrough_schema}
+        self.partitions = [
+            LazyChunk(**vars(c) | whole, width=self._width) for c in found.partitions
+        ]
+        self.rows = found.rows
+
+
+def _roomy(field: pa.Field) -> pa.Field:
+    """Each partition may have categories of its own, and more of them than Dask's stand-in."""
+    if not pa.types.is_dictionary(kind := field.type):
+        return field
+    return field.with_type(pa.dictionary(pa.int32(), kind.value_type, kind.ordered))

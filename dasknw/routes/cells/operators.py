@@ -292,7 +292,7 @@ def _bounds(
         errors = np.einsum("kri...,kri->kr...", errors, np.broadcast_to(each, errors.shape[:3]))
     errors, depths, shapes = errors + 2e-15 * whole, [], []
     # K² is narrower, so its series errs far more than the grid aims for, whatever the depth.
-    coarser = np.c_[[(10 * 2 ** (order / 2)) ** (power - 1) for power, _ in problem.kinds]]
+    coarser = np.c_[[2 ** (order / 2 * (power - 1)) for power, _ in problem.kinds]]
     negligible = problem.grid.error / 100 / whole.shape[1] * problem.slacks * coarser
     for axis, (size, peak, own) in enumerate(zip(sizes, peaks, owns, strict=True)):
         tails = (

@@ -1,26 +1,39 @@
-"""Opens a dated job's files, and the executor that reads them. Every command starts here."""
+"""Opens a dated job's inputs, and the executor that reads them. Every command starts here."""
 
 import hashlib
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import TYPE_CHECKING, Any, cast
 
 import pyarrow as pa
 
 from dasknw.batch.dates import check_freshness
+from dasknw.batch.grids import GridOption
 from dasknw.batch.overlap import check_overlap
 from dasknw.cache.store import Cache
 from dasknw.engine.run import Run
 from dasknw.engine.survey import survey
+from dasknw.executors.base import Executor
 from dasknw.executors.connect import open_executor
 from dasknw.model.columns import sort_of
 from dasknw.model.variables import Variables
 from dasknw.options import Job
+from dasknw.options.values import InMemory
 from dasknw.progress.display import show_progress
 from dasknw.report.file import check_place
 from dasknw.sources.parquet.source import ParquetSource
+from dasknw.sources.unfiled import Unfiled
 from dasknw.storage.listing import Listing, list_files
+
+if TYPE_CHECKING:
+    from dasknw.sources.given import LazyTable
+
+log = logging.getLogger("dasknw")
+
+Input = ParquetSource | Unfiled
 
 SMALL_ROWS = 2_000  # up to here, threads cost more than they save
 CALENDAR_PARTS = ("month", "week", "day", "hour", "minute")  # whose folders are often padded
@@ -33,35 +46,54 @@ class Inputs:
         """With `keep_all`, the training rows can be written out with all their columns."""
         job.require("train", "target", "features")
         self.job = job
-        listing = list_files(job.train, job.storage_options)
-        self._open_train = partial(ParquetSource, listing, job.train_columns, filters=job.filters)
-        self.train = self._open_train(numbers=_meant_as_numbers(job), keep_all=keep_all)
-        self.queries = self._open_queries(listing) if job.query else None
+        self.train: Input
+        self.queries: Input | None = None
+        self._keep_all, self._grid, listing = keep_all, None, None
+        if isinstance(job.train, InMemory):
+            written = keep_all and bool(job.output)
+            self.train = _open_table(job.train, "train", job.train_columns, job.filters, written)
+            if job.cache:
+                log.warning("`cache` is not used: it holds work on files, and `train` is a table.")
+        else:
+            listing = list_files(job.train, job.storage_options)
+            self._open_train = partial(
+                ParquetSource, listing, job.train_columns, filters=job.filters
+            )
+            self.train = self._open_train(numbers=_meant_as_numbers(job), keep_all=keep_all)
+        if job.query:
+            self.queries = self._open_queries(listing)
         self.tables = [("train", table) for table in self.train.tables]
         self.variables = Variables(job.regression, self.train.schema)
         self.variables.bandwidths(job.regression)  # a wrong unit is an error before any work
-        self.files = self.train.files
+        if job.grid:
+            self._grid = GridOption(job.grid, self.variables)
+            self.queries = self._grid.source()
+        self.files = [*self.train.files]
         if self.queries:
             self.variables.check_queries(self.queries.schema)
-            self.files = self.files + self.queries.files
+            self.files += self.queries.files
             self.tables += [("query", table) for table in self.queries.tables]
         check_overlap(job, self.files, self.tables)
         if job.report:
             check_place(job.report, job.storage_options)
-        check_freshness(job, self.train.newest)
+        if isinstance(self.train, ParquetSource):
+            check_freshness(job, self.train.newest)
 
-    def _open_queries(self, training: Listing) -> ParquetSource:
+    def _open_queries(self, training: Listing | None) -> Input:
         """Open the queries. Folders such as store=7 hold what the other input's column holds."""
         job, train = self.job, self.train.schema
-        listing = list_files(job.query, job.storage_options, training)
         numbers = _holding("numbers", train)
-        queries = ParquetSource(
-            listing, job.query_columns, keep_all=True, levels=False, like=train, numbers=numbers
-        )
+        if isinstance(job.query, InMemory):
+            queries = _open_table(job.query, "query", job.query_columns, (), bool(job.output))
+        else:
+            listing = list_files(job.query, job.storage_options, training)
+            queries = ParquetSource(
+                listing, job.query_columns, keep_all=True, levels=False, like=train, numbers=numbers
+            )
         labels = _holding("text", queries.schema) & numbers
         labels &= {*job.by, *job.categorical, *_calendar_parts(job)}
         padded = _holding("numbers", queries.schema) & _holding("text", train)
-        if labels or padded:
+        if training and (labels or padded):
             like = pa.schema((name, pa.string()) for name in labels)
             self.train = self._open_train(numbers=_meant_as_numbers(job) | padded, like=like)
         return queries
@@ -76,20 +108,35 @@ class Inputs:
         unless `cached`. A command that has something `written` scores the queries, and so may
         begin to in the same read.
         """
-        job, queries = self.job, None if whole else self.queries
-        cache = (
-            Cache(job.cache, job.storage_options) if job.cache and (cached or not whole) else None
-        )
+        job, in_files = self.job, isinstance(self.train, ParquetSource)
+        grid = self._grid if self._grid and self._grid.needs_survey else None
+        queries = None if whole or grid else self.queries
+        cached = in_files and (cached or not whole)
+        cache = Cache(job.cache, job.storage_options) if job.cache and cached else None
         small = self.train.rows + (self.queries.rows if self.queries else 0) <= SMALL_ROWS
         paths, options = [*self.files, *written], job.storage_options
-        once = bool(written and queries)
-        with (
-            show_progress(),
-            open_executor(job, paths, options, small) as executor,
-        ):
-            yield survey(
+        with show_progress(), open_executor(job, paths, options, small) as opened:
+            executor = self._counting(opened)
+            once = bool(written and queries and in_files and executor.eager)
+            run = survey(
                 self.train, job.regression, executor, cache=cache, queries=queries, once=once
             )
+            if grid:
+                self.queries = grid.source(run.model)
+            yield run
+
+    def _counting(self, executor: Executor) -> Executor:
+        """Count the rows of any Dask collections, and return an executor that can read them."""
+        lazy = [each for each in (self.train, self.queries) if each and each.one_chunk_per_task]
+        if not lazy:
+            return executor
+        from dasknw.executors.lazy import Lazy
+
+        executor = Lazy(executor)
+        for each in cast("list[LazyTable]", lazy):
+            # Results and factors meet their rows by position.
+            each.count(executor, each is self.queries or self._keep_all or bool(self.job.robust))
+        return executor
 
     def snapshots(self) -> list[dict[str, object]]:
         """Say which version of each Delta or Iceberg table is read."""
@@ -98,12 +145,18 @@ class Inputs:
     def digest(self) -> str:
         """Identify the versions of those files that may hold the job's rows."""
         digest = hashlib.sha256()
-        for source in filter(None, (self.train, self.queries)):
+        for source in (s for s in (self.train, self.queries) if isinstance(s, ParquetSource)):
             for chunk in source.chunks(1 << 62):
                 file = chunk.file
                 version = file.version if file.trusted else file.tag
                 digest.update(repr((file.origin, file.size, version, chunk.footer_digest)).encode())
         return digest.hexdigest()[:32]
+
+
+def _open_table(table: InMemory, *args: Any) -> Input:
+    from dasknw.sources.given import open_table  # a job on files has no need of pandas
+
+    return open_table(table.data, *args)
 
 
 def _holding(sort: str, schema: pa.Schema) -> set[str]:

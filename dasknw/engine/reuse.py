@@ -160,7 +160,7 @@ class Reuse:
 
     def _cacheable(self, chunks: Sequence[Chunk]) -> bool:
         unversioned = next((chunk for chunk in chunks if not chunk.cacheable), None)
-        if unversioned and not self._warned:
+        if unversioned and unversioned.fingerprint and not self._warned:  # a table has none
             self._warned = True
             logging.getLogger("dasknw").warning(
                 "Work on %s and files like it is not cached: their store gives no version that "

@@ -43,19 +43,21 @@ def timed(job: field.Job, least: int = 3) -> Timing:
 def race(case: str, size: Size) -> Iterator[Row]:
     name, options, goal = GOALS[case]
     scale = size(10**7) / 10**7
-    small, job = (field.JOBS[name](share * scale, harness.SEED) for share in (0.1, 1))
-    small, job = (each._replace(options=each.options | options) for each in (small, job))
+    jobs = (field.JOBS[name](share * scale, harness.SEED) for share in (0.02, 0.1, 1))
+    least, small, job = (each._replace(options=each.options | options) for each in jobs)
     tenth, ours = timed(small), timed(job)
-    spots = slice(len(job.query) // 32, None, len(job.query) // 16)
-    pairs = job._replace(
-        query=job.query[spots], options=job.options | {"route": "direct", "tol": 0}
+    # Refits weigh every pair of rows on the direct route, so their errors come from a smaller job.
+    checked = least if options.get("robust") else job
+    spots = slice(len(checked.query) // 32, None, len(checked.query) // 16)
+    pairs = checked._replace(
+        query=checked.query[spots], options=checked.options | {"route": "direct", "tol": 0}
     )
     error = partial(harness.error, exact=timed(pairs, least=1).value, deviation=job.train.y.std())
     row = {
         "Job": f"{case}: {len(job.train):,} rows, {len(job.query):,} queries",
         "Time": duration(ours.seconds),
         "Over a tenth": ratio(ours.seconds / tenth.seconds),
-        "Error": error(ours.value[spots]),
+        "Error": error((ours if checked is job else timed(checked, least=1)).value[spots]),
         "Added memory": megabytes(ours.memory),
     }
     if goal is None:
@@ -68,7 +70,9 @@ def race(case: str, size: Size) -> Iterator[Row]:
     yield row | {
         "Peer": harness.peer_name(peer.__name__.strip("_"), len(job.query), most),
         "Its time": duration(seconds),
-        "Its error": "" if most else error(theirs.value[spots]),
+        "Its error": ""
+        if most
+        else error((theirs.value if checked is job else peer(checked))[spots]),
         "Faster by": ratio(seconds / ours.seconds),
         "Goal": verdict(ratio(goal), seconds / ours.seconds >= goal),
     }

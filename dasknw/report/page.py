@@ -18,7 +18,7 @@ from dasknw.report.text import few, percent, shown
 Facts = Mapping[str, Any]
 _DASHES = (":", "-.", "-")  # of pairs of quantiles, the innermost last
 _TUNED = ("bandwidth", "neighbors", "degree", "half_life")
-_SHOWN = ("train", "query", "output", "filters", "date", *Regression.model_fields)
+_SHOWN = ("train", "query", "grid", "output", "filters", "date", *Regression.model_fields)
 
 
 def render(command: str, facts: Facts, slices: Sequence[Slice]) -> str:

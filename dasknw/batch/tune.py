@@ -20,7 +20,7 @@ def tune(job: JobFile = None, **options: Any) -> dict[str, Any]:
     """
     started, dated = time.perf_counter(), on_date(load_job(job, **options))
     # Tonight's queries need not exist yet, and have no say.
-    inputs = Inputs(dated.model_copy(update={"query": ()}))
+    inputs = Inputs(dated.without_queries())
     with inputs.surveyed() as run:
         choice = tune_options(run, dated.regression)
         facts = describe_fit(settled(run, choice.options).model, choice.options)

@@ -13,8 +13,9 @@ from dasknw.batch.inputs import Inputs
 from dasknw.batch.jobs import JobFile, load_job
 from dasknw.batch.parts import PartWriter, checked_names
 from dasknw.batch.publishing import open_publication
-from dasknw.batch.record import FORMAT, Record, as_json, describe_fit, describe_options, versions
+from dasknw.batch.record import FORMAT, as_json, describe_fit, describe_options, versions
 from dasknw.batch.report import write_report
+from dasknw.batch.rows import Backtest, RowKeeper, frame_of
 from dasknw.batch.tuned import tuned
 from dasknw.engine.scoring import execute
 from dasknw.engine.survey import settled
@@ -22,32 +23,36 @@ from dasknw.errors import InputError
 from dasknw.model.results import STATUSES, Presentation, column_name
 from dasknw.model.variables import Variables
 from dasknw.options import Job
+from dasknw.sources.memory import MemorySource
 from dasknw.tuning.backtest import plan_backtest, validation_of
 from dasknw.tuning.residuals import Errors, Residuals
 
 log = logging.getLogger("dasknw")
 
 
-def validate(job: JobFile = None, **options: Any) -> Record:
+def validate(job: JobFile = None, **options: Any) -> Backtest:
     """Predict each training row from the rows that `validation` allows it, and return the errors.
 
     It takes what `score` takes, and needs no `query`. With `output`, it also publishes the rows
-    with their result columns, `residual` and `z_score`.
+    with their result columns, `residual` and `z_score`. Without one, if `train` is a table in
+    memory, those rows are the attribute `rows` of the record that it returns.
     """
     started, clock = dt.datetime.now(dt.UTC), time.perf_counter()
     dated = on_date(_own_job(load_job(job, **options), "output" in options))
-    inputs, output = Inputs(dated, keep_all=bool(dated.output)), dated.output
+    inputs, output = Inputs(dated, keep_all=bool(dated.output) or dated.has_table), dated.output
+    kept = not output and isinstance(inputs.train, MemorySource)
     if output:
         _presentation(inputs, inputs.variables)  # names that clash are refused before any work
     with open_publication(output, dated.storage_options) if output else nullcontext() as place:
         with inputs.surveyed([place.staging] if place else [], whole=True) as run:
-            write = None
-            if place:
-                write = PartWriter(place, inputs.train, _presentation(inputs, run.model.variables))
+            write: PartWriter | RowKeeper | None = None
+            if place or kept:
+                shown = inputs.train, _presentation(inputs, run.model.variables)
+                write = PartWriter(place, *shown) if place else RowKeeper(*shown)
             validation = validation_of(run, dated.regression)
             regression, tuning, _ = tuned(run, inputs)
             run = settled(run, regression) if tuning else run
-            z = bool(output or dated.report)
+            z = bool(write or dated.report)
             work = plan_backtest(run, regression, validation, z)
             outcome = execute(work, Residuals.of(run, regression, z, write))
         errors = zip(*(block.errors for block in outcome.values), strict=True)
@@ -75,15 +80,18 @@ def validate(job: JobFile = None, **options: Any) -> Record:
         if place:
             record = place.commit([block.written.name for block in outcome.values], record)
     write_report("validate", inputs, regression, record)
-    return record
+    found = Backtest(record)
+    if kept:
+        found.rows = frame_of(inputs.train, [block.written for block in outcome.values], record)
+    return found
 
 
 def _own_job(job: Job, told_where: bool) -> Job:
     """Leave out the queries, and the place that a job file keeps for their scores."""
-    if job.query and job.output and not told_where:
+    if (job.query or job.grid) and job.output and not told_where:
         log.info("The job's `output` is for its queries. To write the held-out rows, give another.")
         job = job.model_copy(update={"output": None})
-    return job.model_copy(update={"query": ()})
+    return job.without_queries()
 
 
 def _presentation(inputs: Inputs, variables: Variables) -> Presentation:

@@ -4,6 +4,7 @@ import argparse
 import csv
 import json
 import os
+import re
 import tomllib
 from collections.abc import Callable
 from contextlib import suppress
@@ -41,6 +42,29 @@ def _table(text: str) -> Any:
     return {key.strip(): booleans.get(value.lower(), value.strip()) for key, _, value in pairs}
 
 
+def _grid(text: str) -> Any:
+    """Split at the commas between entries. A value that is not as in a job file is text."""
+    if text.lstrip().startswith("{"):
+        return _literal(text)
+    found: dict[str, Any] = {}
+    for entry in re.findall(r"""(?:"[^"]*"|\[(?:"[^"]*"|[^]])*\]|[^,])+""", text):
+        name, equals, value = (part.strip() for part in entry.partition("="))
+        if not equals:
+            raise ValueError("Give name=value for each item, and put a list in [brackets]")
+        listed = value.startswith("[") and value.endswith("]")
+        try:
+            found[name] = _literal(value)
+        except ValueError:
+            found[name] = [*map(_word, _items(value[1:-1]))] if listed else value
+    return found
+
+
+def _word(text: str) -> Any:
+    with suppress(ValueError):
+        return _literal(text)
+    return text
+
+
 def _table_or(otherwise: Callable[[str], Any]) -> Callable[[str], Any]:
     return lambda text: _table(text) if "=" in text or "{" in text else otherwise(text)
 
@@ -50,6 +74,7 @@ _NAMES, _PATHS = (_items, "A,B"), (_paths, "PATH")
 _SYNTAX: dict[str, tuple[Callable[[str], Any], str]] = {
     "train": _PATHS,
     "query": _PATHS,
+    "grid": (_grid, "x=[0,1,101],y=50,store=north"),
     "target": _NAMES,
     "features": _NAMES,
     "by": _NAMES,

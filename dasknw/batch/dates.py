@@ -19,9 +19,9 @@ class Stale(DasknwError):
 
 
 def on_date(job: Job) -> Job:
-    """Return the job with its date set, and with that date written into paths and filters."""
+    """Return the job with its date set, and written into paths, filters and any grid."""
     date = job.date or dt.datetime.now(_zone(job)).date()
-    names = (*INPUTS, *OUTPUTS, "filters")
+    names = (*INPUTS, *OUTPUTS, "filters", "grid")
     expanded = {name: _expand(getattr(job, name), date) for name in names}
     return job.model_copy(update={"date": date, **expanded})
 
@@ -56,6 +56,8 @@ def _expand(value: Any, date: dt.date) -> Any:
         return _ATTEMPT.sub(lambda attempt: _fill(attempt[0], date), value)
     if isinstance(value, list | tuple | set):
         return type(value)(_expand(item, date) for item in value)
+    if isinstance(value, dict):
+        return {key: _expand(item, date) for key, item in value.items()}
     return value
 
 

@@ -20,7 +20,7 @@ def check_overlap(
     job: Job, files: Iterable[str], tables: Iterable[tuple[str, Snapshot]] = ()
 ) -> None:
     """Compare each place that the job writes with every other place, and with its data files."""
-    places = [(name, url) for name in INPUTS for url in getattr(job, name)]
+    places = [(name, url) for name in INPUTS for url in job.urls(name)]
     places = [place for place in places if not place[1].startswith(CATALOG)]
     places += [(name, url) for name, table in tables for url in table.places()]
     for name in OUTPUTS:

@@ -34,6 +34,7 @@ def plan(job: JobFile = None, **options: Any) -> dict[str, Any]:
     started = time.perf_counter()
     with inputs.surveyed() as run:
         reading = _reading(run, time.perf_counter() - started)
+        queries = inputs.queries or queries  # a grid may have taken the rows' range
         presentation(dated, run.model.variables, queries)
         regression, *_ = kept_choice(run, inputs) or [dated.regression]
         tuning_seconds, tuning_bytes = 0.0, 0

@@ -27,8 +27,8 @@ _DEGREE = math.pi / 180
 # A pole is a ring, in km, that keeps each row's longitude. Its square is 0, so rows there coincide.
 _POLE_RING = 1e-165
 _ENLARGED = 2.0**330  # what that ring is multiplied by where its square is needed
-_EAST = re.compile(r"longitud|(?<![a-z])(lon|long|lng)(?![a-z])|^x$")
-_NORTH = re.compile(r"latitud|(?<![a-z])lat(?![a-z])|^y$")
+_EAST = re.compile(r"longitud|(?<![a-z])(lon|long|lng)(?![a-z])|^(x|easting)$")
+_NORTH = re.compile(r"latitud|(?<![a-z])lat(?![a-z])|^(y|northing)$")
 
 
 class _Dropped(float):
@@ -217,7 +217,7 @@ class Place(Feature):
                 "The feature 'geo' clashes with the option `geo`, whose bandwidth has that key. "
                 "Rename the column."
             )
-        if _northness(options.geo[0]) < _northness(options.geo[1]):
+        if northness(options.geo[0]) < northness(options.geo[1]):
             raise InputError(
                 f"`geo` takes latitude first, and {options.geo[0]!r} looks like a longitude. "
                 f"Write geo = {json.dumps(options.geo[::-1])}, or rename the columns."
@@ -374,7 +374,7 @@ def _on_circle(values: np.ndarray, period: float, radius: np.ndarray | float) ->
     return [cosine, sine]
 
 
-def _northness(name: str) -> int:
+def northness(name: str) -> int:
     """Return 1 if a name says latitude, -1 if it says longitude, and otherwise 0."""
     words = re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower()
     return bool(_NORTH.search(words)) - bool(_EAST.search(words))

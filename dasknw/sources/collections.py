@@ -37,7 +37,7 @@ class PartitionChunk(Partition, Chunk):
     ordered: bool = False  # whether rows come in the order of their hashes, and so always in one
 
     def read(self, columns: Sequence[str], rows: int) -> Iterator[Columns]:
-        found = self._columns()
+        found = self._columns(self.load())
         if self.digest is not None:
             if int((hashes := _hashes(found)).sum()) != self.digest:
                 raise self._changed()
@@ -46,16 +46,20 @@ class PartitionChunk(Partition, Chunk):
 
     def measure(self) -> int:
         """Add up a hash of each row, since a shuffle may give the same rows in another order."""
-        return int(_hashes(self._columns()).sum())
+        return int(_hashes(self._columns(self.load())).sum())
+
+    def order(self, parts: Sequence[Any]) -> np.ndarray:
+        """Return the positions of the rows of these loaded pieces, in the order of their hashes."""
+        return _hashes(self._columns(parts)).argsort()
 
     def index(self, rows: int) -> pd.Index:
         """Return the labels of these rows: a dataframe's own, or else their numbers."""
         [partition] = self.load()
         return getattr(partition, "index", pd.RangeIndex(self.first_row, self.first_row + rows))
 
-    def _columns(self) -> dict[str, Column]:
+    def _columns(self, parts: Sequence[Any]) -> dict[str, Column]:
         found: dict[str, Column] = {}
-        for part, picks in zip(self.load(), self.picks, strict=True):
+        for part, picks in zip(parts, self.picks, strict=True):
             found |= take_columns(part, picks)
         found = {name: self._typed(name, values) for name, values in found.items()}
         if self.held:
@@ -182,11 +186,13 @@ def _lengths(tables: list[Any], pieces: list[list[Piece]], executor: Executor) -
 
 
 def _fields(tables: Tables) -> list[pa.Field]:
-    schemas = (MemorySource(take_columns(_sample(table), picks)).schema for table, picks in tables)
+    schemas = (
+        MemorySource(take_columns(sample_of(table), picks)).schema for table, picks in tables
+    )
     return [field for schema in schemas for field in schema]
 
 
-def _sample(table: Any) -> Any:
+def sample_of(table: Any) -> Any:
     """Return a few rows that have the table's types, without computing anything."""
     if is_array(table):
         return np.zeros((1, *table.shape[1:]), table.dtype)

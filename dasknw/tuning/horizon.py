@@ -16,7 +16,8 @@ from dasknw.tuning.validation import clock_of
 
 def horizon_notices(run: Run, asked: Regression, validation: str, queries: Source) -> list[str]:
     """`asked` still holds the "auto"s that `validation` resolved."""
-    if asked.past_only or not queries.rows:
+    # Only tasks can read a Dask collection.
+    if asked.past_only or not queries.rows or queries.one_chunk_per_task:
         return []
     variables, notices = run.model.variables, []
     widths = variables.bandwidths(asked)

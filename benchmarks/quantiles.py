@@ -63,6 +63,9 @@ def neighbors(size: Size) -> Iterator[Row]:
         (1_000_000, 100_000, 3, 20),
         (1_000_000, 100_000, 2, 200),
         (200_000, 10_000, 2, 2000),
+        (200_000, 200_000, 2, 10),
+        (50_000, 5_000, 8, 30),
+        (5_000, 2_000, 2, 30),
     ):
         data = *sample(size(rows), features, 0), sample(size(count), features, 1)[0]
         plain = measure(partial(predicted, *data, neighbors=k, **UNIFORM), 0.2)

@@ -9,11 +9,12 @@ import numpy as np
 from dasknw.engine import visits
 from dasknw.engine.graph import Graph, accumulate
 from dasknw.engine.indexes import Pieces
+from dasknw.engine.plan import LEAST_SLAB
 from dasknw.engine.tasks import Partial, States
 from dasknw.executors.base import Ref
 from dasknw.model.encoder import Queries
 from dasknw.model.fit import Fit
-from dasknw.model.statistics.quantiles import polynomials, with_quantiles
+from dasknw.model.statistics.quantiles import polynomials, with_columns
 from dasknw.routes.base import Route
 from dasknw.routes.distinct import distinct
 from dasknw.routes.pairwise import pairs, tree
@@ -62,7 +63,7 @@ def filled(graph: Graph, label: str, at: int, size: int, queries: Ref, drafts: R
 
 @dataclass(frozen=True, kw_only=True)
 class _Asked(Queries):
-    """Of identical queries, only one is live."""
+    """Of identical queries, only one need be live."""
 
     twins: np.ndarray  # for each query, the position of the one that is answered in its place
 
@@ -73,11 +74,14 @@ def _asked(routes: list[Route], at: int, queries: list[Queries], drafts: "Drafts
     asked = pairs.asking(queries[at], *polynomials(fit, drafts.each[at].quantities))
     live = asked.live if steps is None else asked.live[asked.live < steps.shape[1]]
     plain, twins = pairs.plain_fit(fit), np.arange(len(asked.rows))
-    numbers, keys = distinct(asked.rows[live, : max(plain.layout.keys, 1)].T)
-    chosen = np.empty(len(keys), np.int64)
-    chosen[numbers] = live
-    twins[live] = chosen[numbers]
-    live = tree.ordered(plain, asked.rows, chosen, 64)[0]
+    arranged = (live[1:] < live[:-1]).any()  # by the route, for its own slabs
+    if not search.room(plain):  # a few neighbours cost no more than a search for twins would
+        numbers, keys = distinct(asked.rows.take(live, axis=0).T[: max(plain.layout.keys, 1)])
+        chosen = np.empty(len(keys), np.int64)
+        chosen[numbers] = live
+        twins[live], live = chosen[numbers], chosen
+    if not arranged:
+        live = tree.ordered(plain, asked.rows, live, LEAST_SLAB)[0]
     if routes[at].visits.cells:  # a cell that two slabs shared would be summed twice
         live = live[expansions.by_cell(plain, asked.rows[live])[1]]
     return _Asked(**vars(asked) | {"live": live}, twins=twins)
@@ -136,6 +140,6 @@ def _filled(
     residuals = np.full((len(asked.rows), pieces[0][1].shape[1]), np.nan)
     for positions, answers in pieces:
         residuals[positions] = answers
-    quantities = with_quantiles(routes[at].fit, each[at].quantities, residuals[asked.twins])
+    quantities = with_columns(routes[at].fit, each[at].quantities, residuals.take(asked.twins, 0))
     each[at] = replace(each[at], quantities=quantities)
     return drafts._replace(each=each, files_read=drafts.files_read | found.files_read)

@@ -1,5 +1,7 @@
 """Quantiles of the outcome. They are no sums, so `engine.quantiles` fills them in afterwards."""
 
+from itertools import pairwise
+
 import numpy as np
 
 from dasknw.model.fit import Fit
@@ -37,11 +39,13 @@ def polynomials(fit: Fit, found: Quantities) -> tuple[np.ndarray, np.ndarray]:
     return mass[0], np.stack(terms, axis=1) if terms else np.empty((0, 0, 0))
 
 
-def with_quantiles(fit: Fit, found: Quantities, residuals: np.ndarray) -> Quantities:
+def with_columns(fit: Fit, found: Quantities, residuals: np.ndarray) -> Quantities:
     """Fill in the columns from the quantiles of residuals: (queries, targets x levels)."""
     names = quantile_names(fit.options)
-    # Each is right to a tolerance on its own. Sorting them keeps that, and none cross.
-    values = np.sort(residuals.reshape(len(residuals), fit.layout.targets, len(names))).T
-    values = values * fit.encoder.scale.units[:, None]
+    values = residuals.reshape(len(residuals), fit.layout.targets, len(names)).T
+    values = np.multiply(values, fit.encoder.scale.units[:, None], order="C")
+    # Each is right to a tolerance on its own. Raising it to the one before keeps that.
+    for lower, higher in pairwise(values):
+        np.maximum(lower, higher, out=higher)
     values = values + found["prediction"] if fit.signature.has_slopes else values
     return found | dict(zip(names, values, strict=True))

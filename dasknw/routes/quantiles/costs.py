@@ -12,7 +12,7 @@ from dasknw.routes.base import READ_NANOSECONDS, IndexRoute, Route, Visits, Work
 from dasknw.routes.pairwise import costs
 from dasknw.routes.pairwise.pairs import FEW_ROWS, plain_fit
 from dasknw.routes.quantiles import expansions, search
-from dasknw.routes.quantiles.thinning import MOST_DRAWN, Thinning
+from dasknw.routes.quantiles.thinning import LEAST_WINDOW, MOST_DRAWN, Thinning
 
 STATE_SHARE = 8  # a pass's state takes this part of a thread's memory, as copies come and go
 _SMALL_PAIRS = 1e7  # too few to be worth measuring the rows' density for
@@ -25,9 +25,9 @@ def with_quantiles(route: Route, work: Workload, earlier: Sequence[Route]) -> Ro
     routes = *earlier, route
     held = sum(each.visits.index_bytes for each in routes)
     held += sum(each.index_bytes for each in routes if isinstance(each, IndexRoute))
-    size = _tree_bytes(work := replace(work, fit=plain_fit(work.fit)))
+    size = _tree_bytes(fit := plain_fit(work.fit), work.rows)
     indexed = size + held <= work.index_memory
-    visits = replace(_cheapest(work, indexed), index_bytes=size * indexed)
+    visits = replace(_cheapest(work, fit, indexed), index_bytes=size * indexed)
     return replace(route, cost=route.cost + visits.cost, visits=visits)
 
 
@@ -43,8 +43,8 @@ def cell_slabs(fit: Fit, cells: int, queries: int, memory: int) -> int:
     )
 
 
-def _cheapest(work: Workload, indexed: bool) -> Visits:
-    fit, layout, pairs = work.fit, work.fit.layout, float(work.rows * work.queries)
+def _cheapest(work: Workload, fit: Fit, indexed: bool) -> Visits:
+    layout, pairs = fit.layout, float(work.rows * work.queries)
     ranking = (expansions.PAIR + fit.signature.has_slopes) * layout.targets
     if pairs < _SMALL_PAIRS:
         return Visits(cost=pairs * (costs.pair(fit) + ranking))
@@ -55,7 +55,9 @@ def _cheapest(work: Workload, indexed: bool) -> Visits:
         weighed, listed = density.share(reach + costs.blur(work, 32, indexed)), density.share(reach)
     visiting = costs.pairs(work) * float(weighed.mean() * costs.pair(fit) + listed.mean() * ranking)
     walking = costs.walking(work, indexed) + work.queries * (300 + 30 * answers)
-    growing = costs.trees(work) + work.rows * (3.0 + READ_NANOSECONDS) * layout.width
+    growing = (
+        costs.trees(replace(work, fit=fit)) + work.rows * (3.0 + READ_NANOSECONDS) * layout.width
+    )
     block, memory = work.queries // work.blocks, work.memory // STATE_SHARE
     if indexed:
         ways = [Visits(cost=growing + walking + visiting)]
@@ -72,24 +74,27 @@ def _cheapest(work: Workload, indexed: bool) -> Visits:
         summing = work.blocks * cells * expansions.cell_cost(fit, rows * float(listed.mean()))
         cost = reading * growing + summing + work.queries * (500 + 60 * answers * layout.axes**2)
         ways.append(Visits(cost=cost, cells=cells))
-    if fit.signature.boundable:
+    if fit.signature.boundable and rows * listed.mean() > LEAST_WINDOW:
         # Most of a window's weight lies within this, and few windows hold fewer rows.
         core = _radius(work) * min(kernels.reach(fit.signature.kernel, 0.1), 1e50)
         window = rows * float(np.quantile(density.share(core), 0.1)) / density.labels
         batches = 1 if indexed else max(work.rows / work.batch, work.threads)
         # A finer sample serves the queries for which the first proves too rough.
-        samplers = tuple(filter(None, (Thinning.of(fit, window / n, batches) for n in (1, 3))))
-        stride = samplers[0].stride if samplers else 1
-        held = 5 * _tree_bytes(work) / stride < work.index_memory
-        if samplers and held and rows * np.median(listed) / stride < 0.7 * MOST_DRAWN:
+        least = 2 * _tree_bytes(fit, work.rows) / max(work.index_memory, 1)  # stride that fits
+        offered = (Thinning.of(fit, window / n, batches) for n in (1, 3))
+        samplers = tuple(each for each in offered if each and each.stride > least)
+        if (
+            samplers
+            and rows * np.median(listed) / (stride := samplers[0].stride) < 0.7 * MOST_DRAWN
+        ):
             cost = (2.5 * len(samplers) + indexed) * growing + walking + 2 * visiting / stride
             ways.append(Visits(cost=cost, samplers=samplers))
     return min(ways, key=lambda way: way.cost)
 
 
-def _tree_bytes(work: Workload) -> float:
+def _tree_bytes(fit: Fit, rows: int) -> float:
     """Count the rows in batches, stacked and sorted, and their order and nodes."""
-    return work.rows * 8 * (3 * work.fit.layout.width + 3)
+    return rows * 8 * (3 * fit.layout.width + 3)
 
 
 def _radius(work: Workload) -> np.ndarray:

@@ -28,6 +28,7 @@ _STRATA = 24  # that share a plane, whose slope one stratum alone would give too
 MOST_DRAWN = 2 * MOST_ROWS  # in a window. Their tree is small, which leaves room
 # By the number of axes: the drawn rows that a window needs, and how many of them share a stratum.
 _SIZES = {1: (20_000, 500), 2: (60_000, 200), 3: (150_000, 100)}
+LEAST_WINDOW = _SIZES[1][0]
 
 
 @dataclass(frozen=True)

@@ -30,8 +30,9 @@ def certified(local: LocalFit, stable: np.ndarray) -> np.ndarray:
     leverage = np.sqrt(solution.influence[0] * mass) if fit.signature.has_slopes else 0.5
     error += EXP_ERRORS[fit.signature.exp_degree] * extent * leverage
     sure = (stable & (error <= tol * allowed)).all(axis=0) & (bound <= 20 * tol * mass)
-    if SQUARED_WEIGHT in layout.channels:
-        sure &= (sums.bounds([SQUARED_WEIGHT]) <= 40 * tol * sums.of([Term(SQUARED_WEIGHT)]))[0]
+    if SQUARED_WEIGHT in layout.channels:  # `n_effective` is the squared mass over that sum
+        room = (80 * tol - 2 * bound / mass) * sums.of([Term(SQUARED_WEIGHT)])
+        sure &= (sums.bounds([SQUARED_WEIGHT]) <= room)[0]
     if has_pole(fit.signature.kernel) and not layout.masked:
         # Beside rows on the pole all others weigh nothing, so recomputing would change no sum.
         sure |= (mass > 0) & ~sums.bounds(layout.bounded).any(axis=0)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dasknw.model.fit import Fit
+from dasknw.model.fit import SLACK, Fit
 from dasknw.model.metrics import Manhattan
 from dasknw.routes.multipole import remainders
 from dasknw.routes.multipole.boxes import (
@@ -56,6 +56,7 @@ class Accuracy(NamedTuple):
     table: MatrixIn  # `remainders.table`
     powers: IndicesIn  # of K in the sum of each bounded channel
     monomials: int  # their highest degree
+    bounded: int  # `Fit.bounded_order`
     manhattan: bool  # then K has a kink wherever a row and a query share a coordinate
     cusp: bool  # K has one at distance 0
     factor: float  # the remainder's 2, times the number of axes, times `_SAFETY`
@@ -76,6 +77,7 @@ def accuracy_for(fit: Fit) -> Accuracy:
         remainders.table(signature.kernel, manhattan, signature.order),
         np.array([channel.weights for channel in fit.layout.bounded]),
         signature.order,
+        fit.bounded_order,
         manhattan,
         not signature.gaussian,
         math.log2(2 * dimension(fit) * _SAFETY),
@@ -155,7 +157,9 @@ def weigh(
     near = max(near, _TOUCHING)
     log_near = math.log2(near)
     kernel = remainders.log_kernel(accuracy.form, near, log_near)
-    reach = accuracy.monomials * math.log2(far) if accuracy.monomials and far > 1 else 0.0
+    reach = accuracy.bounded * math.log2(far) if accuracy.bounded and far > 1 else 0.0
+    if accuracy.monomials > accuracy.bounded and far > SLACK:
+        reach += (accuracy.monomials - accuracy.bounded) * math.log2(far / SLACK)
     for channel, power in enumerate(accuracy.powers):
         most[channel] = rows[channel] + power * kernel + reach - queries[channel]
     return near, log_near

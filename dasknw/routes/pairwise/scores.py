@@ -99,7 +99,7 @@ def priced(route: Route, work: Workload, earlier: Sequence[Route]) -> Route:
             costs.pairs(work) * float(share.mean()),
             cost + costs.walking(work, bool(size)),
         )
-    cost += pairs * (costs.pair(fit) + 2 + len(error_names(fit)) * fit.layout.targets)
+    cost += pairs * (costs.pair(fit) + 8 + 2 * len(error_names(fit)) * fit.layout.targets)
     visits = replace(visits, index_bytes=size, cost=visits.cost + cost)
     return replace(route, cost=route.cost + cost, visits=visits)
 
@@ -139,37 +139,41 @@ def _add(
     linear probing, which holds each entry's number from 1 up, and is left empty. A span has
     at most an eighth of the run's pairs, so the table is long enough.
     """
-    count, slots = 0, np.empty(len(entries), np.int64)
-    for span in range(len(run.spans)):
-        query, start, stop, whole = run.spans[span]
+    spans, members, weights, values = run
+    # Unsigned positions spare the checks for negative ones.
+    owners, slots = np.empty(len(weights), np.uint64), np.empty(len(entries), np.uint64)
+    count, last = 0, np.uint64(rows.shape[1] - 1)
+    for span in range(len(spans)):
+        query, start, stop = spans[span, 0], np.uint64(spans[span, 1]), np.uint64(spans[span, 2])
         mask, begun = 1, count
-        while mask < 2 * (stop - start):
+        while mask < 2 * (spans[span, 2] - spans[span, 1]):
             mask = 2 * mask + 1
         for pair in range(start, stop):
-            row, weight = run.members[pair], run.weights[pair]
-            code = rows[row, rows.shape[1] - 1]
-            slot = int(code) & mask
-            while table[slot] and entries[table[slot] - 1, _CODE] != code:
-                slot = (slot + 1) & mask
+            code = rows[np.uint64(members[pair]), last]
+            slot = np.uint64(int(code) & mask)
+            while table[slot] and entries[np.uint64(table[slot] - 1), _CODE] != code:
+                slot = np.uint64((np.int64(slot) + 1) & mask)
             if not table[slot]:
                 entries[count, _QUERY], entries[count, _CODE], slots[count] = query, code, slot
                 for column in range(_SHARE, entries.shape[1]):
                     entries[count, column] = 0
                 table[slot] = count = count + 1
-            entry = table[slot] - 1
-            entries[entry, _SHARE] += weight
-            for target in range(targets):
-                mean = run.values[target, pair]
+            owners[pair - start] = owner = np.uint64(table[slot] - 1)
+            entries[owner, _SHARE] += weights[pair]
+        for score in range(entries.shape[1] - _SHARE - 1):
+            error, target = divmod(score, targets)
+            fitted, shares = values[target], values[targets + error]
+            y, into = np.uint64(first + target), np.uint64(_SHARE + 1 + score)
+            for pair in range(start, stop):
+                mean = fitted[pair]
                 if link:
                     mean = math.exp(mean) if link == _POISSON else 1 / (1 + math.exp(-mean))
-                residual = weight * (rows[row, first + target] - mean)
-                for error in range(len(run.values) - targets):
-                    share = run.values[targets + error, pair]
-                    entries[entry, _SHARE + 1 + error * targets + target] += residual * share
+                residual = rows[np.uint64(members[pair]), y] - mean
+                entries[owners[pair - start], into] += weights[pair] * shares[pair] * residual
         end, count = count, begun
         for entry in range(begun, end):
             table[slots[entry]] = 0
-            if whole and low < entries[entry, _CODE] < high:
+            if spans[span, 3] and low < entries[entry, _CODE] < high:
                 totals[query, 0] += entries[entry, _SHARE]
                 for column in range(_SHARE, entries.shape[1]):
                     totals[query, column - 1] += entries[entry, column] ** 2

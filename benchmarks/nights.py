@@ -75,14 +75,14 @@ def tomorrow(tuned: bool, size: Size) -> Iterator[Row]:
         folder = Path(scratch)
         places = {name: str(folder / name) for name in ("train", "query", "output", "cache")}
         for day in range(WINDOW + 30):
-            days.append(field.trips(size(10_000), 0, 2 + day, (day, day + 1)))
+            days.append(field.trips(size(5000), 0, 2 + day, (day, day + 1)))
             path = folder / f"train/day={first + dt.timedelta(day)}/rides.parquet"
             path.parent.mkdir(parents=True)
             days[-1].to_parquet(path)
             sizes.append(path.stat().st_size)
             if day + 1 < WINDOW or day + 1 == WINDOW + 30:
                 continue
-            query = field.trips(size(10_000), 0, 1000 + day, (day + 1, day + 2)).drop(columns="y")
+            query = field.trips(size(5000), 0, 1000 + day, (day + 1, day + 2)).drop(columns="y")
             query.loc[: len(BAD_FIXES) - 1, ["lat", "lon"]] = BAD_FIXES
             query.to_parquet(places["query"])
             night = {"date": first + dt.timedelta(day + 1), "report": str(folder / "report.html")}

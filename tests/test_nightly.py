@@ -338,6 +338,14 @@ def test_a_damaged_copy_of_the_rows_is_made_again(tmp_path):
     assert [lake.score(), lake.score()] == [3, 0]
 
 
+def test_a_file_that_a_filter_empties_is_not_read_again(tmp_path):
+    lake = Lake(tmp_path, "cells")
+    lake.deliver(7, labels="ac")
+    pd.DataFrame({"x": [-3, 0.5]}).to_parquet(tmp_path / "query.parquet")
+    keep, run = lambda train: train[train.shop == "b"], {"filters": [["shop", "==", "b"]]}
+    assert [lake.score(keep, run), lake.score(keep, run)] == [7, 0]
+
+
 def test_no_copy_is_larger_than_its_file(tmp_path):
     train = pd.DataFrame({"x": np.arange(50_000), "y": np.arange(50_000) // 1000})
     deltas = {"use_dictionary": False, "column_encoding": "DELTA_BINARY_PACKED"}

@@ -52,6 +52,11 @@ def points(fit: Fit, rows: np.ndarray) -> np.ndarray:
     return np.column_stack([group, rows[:, : fit.layout.axes]])
 
 
+def no_leaves(fit: Fit) -> Leaves:
+    none, boxes = np.zeros(0, np.int64), np.zeros((0, 2 + 2 * fit.layout.axes))
+    return Leaves({}, boxes, none, np.zeros(1, np.int64), none)
+
+
 def in_leaves(fit: Fit, columns: Columns) -> tuple[Leaves, np.ndarray]:
     """Pack the rows that are usable. Return their index and their bytes."""
     if (usable := fit.variables.usable(fit.variables.read(columns)[0])) is not None:
@@ -59,9 +64,7 @@ def in_leaves(fit: Fit, columns: Columns) -> tuple[Leaves, np.ndarray]:
     placed = fit.encoder.queries([columns], False)
     order, nodes = tree.ordered(fit, placed.rows, placed.live, _LEAF_ROWS)
     if not len(order):
-        none = np.zeros(0, np.int64)
-        boxes = np.zeros((0, 2 + 2 * fit.layout.axes))
-        return Leaves({}, boxes, none, np.zeros(1, np.int64), none), none.view(np.uint8)
+        return no_leaves(fit), np.zeros(0, np.uint8)
     # Small leaves, such as those of small groups, join the next.
     starts = np.unique(nodes[nodes[:, tree.START] < len(order), tree.START])
     starts = starts[np.unique(starts // (_LEAF_ROWS // 8), return_index=True)[1]]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dasknw.cache.leaves import Leaves, in_leaves
+from dasknw.cache.leaves import Leaves, in_leaves, no_leaves
 from dasknw.cache.store import Cache
 from dasknw.engine.tasks import READ_ROWS
 from dasknw.model.columns import Columns, concatenated
@@ -80,6 +80,7 @@ class CopiedChunk(Chunk):
         """Yield the rows as a later read will, so that the order of the sums is the same."""
         names, stamp = self.fit.options.train_columns, self.fit.encoder.encoding.stamp
         if not (pieces := list(self.chunk.read(names, self.rows))):  # a filter drops them all
+            self.cache.store(self.key, (stamp, no_leaves(self.fit)))
             return
         leaves, data = in_leaves(self.fit, pieces[0] if len(pieces) == 1 else concatenated(pieces))
         size = (

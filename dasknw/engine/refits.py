@@ -1,6 +1,7 @@
 """Robust fits, as in LOWESS: fit at every training row, weigh each by its residual, and repeat."""
 
 import logging
+from collections import ChainMap
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -67,14 +68,17 @@ def _sorted_once(plan: Plan, options: Regression) -> Run:
         parts = [[columns_of(run.source)]]
     else:
         parts = executor.gather([executor.submit(list, c.read(names, CHUNK_ROWS)) for c in chunks])
-    rows = concatenated([batch for part in parts for batch in part])
+    batches = [batch for part in parts for batch in part]
+    rows = concatenated(batches) if batches[1:] else batches[0]
     sizes = [sum(len(batch[names[0]]) for batch in part) for part in parts]
-    del parts
+    del parts, batches
     order = route.arranged(route.fit.encoder.queries([rows], False)).live
-    unused = np.ones(sum(sizes), bool)
-    unused[order] = False
-    order = np.r_[order, np.flatnonzero(unused)]
-    ordered = replace(run, source=MemorySource({**take(rows, order), PLACE: order}))
+    if len(order) < sum(sizes):  # the rows with gaps go last
+        unused = np.ones(sum(sizes), bool)
+        unused[order] = False
+        order = np.r_[order, np.flatnonzero(unused)]
+    taken = executor.gather([executor.submit(take, {name: rows[name]}, order) for name in names])
+    ordered = replace(run, source=MemorySource(dict(ChainMap({PLACE: order}, *taken))))
     ordered = _refitted(_in_order(ordered, options), options, _in_order)
     if isinstance(run.source, MemorySource):  # whose order is nobody's concern
         return ordered

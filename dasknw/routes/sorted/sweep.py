@@ -197,6 +197,8 @@ def sweep(
             run[index, TABLES], run[index, STRIDE] = at(tables, flat * pieces), tables.strides[0]
             for cut in range(pieces + 1):
                 edge, hint = edges[flat, cut], run[index - 1, CUTS + cut]
+                if window >= 0 and cut == pieces and index:  # both ends of k neighbours move alike
+                    hint += run[index, CUTS] - run[index - 1, CUTS]
                 if abs(edge) < np.inf:
                     sought = place, width, stretch, edge
                     run[index, CUTS + cut] = start_of_piece(rows, start, stop, hint, sought)

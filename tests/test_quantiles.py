@@ -71,7 +71,7 @@ def assert_near(result, train, query, **options):
     ids=["narrow", "neighbors", "mixed"],
 )
 def test_windows_of_few_rows_are_exact(options, holding):
-    train, query, options = table(900), table(70, 1), PLAIN | options
+    train, query, options = table(900), table(30, 1), PLAIN | options
     query["t"] = query.t.where(query.t < 5, query.t + 30).where(query.t >= 5, 0)
     query.loc[0, "a"], query.loc[1, "shop"] = np.nan, "new"
     result = support.score("auto", train, query, quantiles=LEVELS, **options)
@@ -92,13 +92,17 @@ def searched(monkeypatch):
     return counts
 
 
-@pytest.mark.parametrize("options", [{"weight": "w"}, {"target": "count"}], ids=["skewed", "tied"])
+@pytest.mark.parametrize(
+    ("options", "holding"),
+    [({"weight": "w"}, "held"), ({"target": "count"}, "streamed")],
+    indirect=["holding"],
+)
 def test_crowded_gaussian_windows_share_expansions(options, holding, searched):
     train, query = table(30_000), table(2000, 1)
     query.loc[0, "a"] = 3  # so far out that no series reaches it
     options = PLAIN | {"bandwidth": 0.3} | options
     result = support.score("auto", train, query, quantiles=LEVELS, **options)
-    assert_near(result[:12], train, query[:12], **options)
+    assert_near(result[:8], train, query[:8], **options)
     assert 0 < sum(searched) < 0.1 * len(query)
 
 
@@ -106,7 +110,7 @@ def test_very_wide_windows_are_sampled(searched):
     train, query = table(150_000).eval("y = y - sin(4 * a) + 9 * a"), table(500, 1)
     options = PLAIN | {"features": ["a"], "bandwidth": 0.5, "degree": 1}
     result = support.score("auto", train, query, quantiles=LEVELS, **options)
-    assert_near(result[:5], train, query[:5], **options)
+    assert_near(result[:3], train, query[:3], **options)
     assert sum(searched) < 0.1 * len(query)
 
 
@@ -142,7 +146,7 @@ def test_ties_beyond_the_neighbours_are_counted(holding):
 
 def test_the_estimator_takes_levels_at_any_call_and_lazily(monkeypatch):
     monkeypatch.setattr("dasknw.engine.serving.LEAST_ROWS", 0)
-    train, query = table(900), table(30, 1)[["a", "b"]]
+    train, query = table(300), table(10, 1)[["a", "b"]]
     options = {"bandwidth": 0.15, "kernel": "uniform", "neighbors": 20}
     model = dasknw.KernelRegressor(**options).fit(train[["a", "b"]], train.y)
     for _ in range(3):

@@ -84,7 +84,7 @@ def _asked(routes: list[Route], at: int, queries: list[Queries], drafts: "Drafts
         live = tree.ordered(plain, asked.rows, live, LEAST_SLAB)[0]
     if routes[at].visits.cells:  # a cell that two slabs shared would be summed twice
         live = live[expansions.by_cell(plain, asked.rows[live])[1]]
-    return _Asked(**vars(asked) | {"live": live}, twins=twins)
+    return _Asked(**vars(replace(asked, live=live)), twins=twins)
 
 
 def _left(asked: Queries, found: Partial) -> Queries:

@@ -32,6 +32,8 @@ def answers(
     With `sample`, the tree holds only the rows that it returns.
     """
     count = slab_count(graph.plan, at)
+    if cells := graph.plan.routes[at].visits.cells:  # slabs that share a cell each sum it
+        count = min(count, max(cells // 4, graph.plan.run.executor.threads))
     known = question, graph.routes, at, _tree(graph, at, sample), asked
     return graph.merged(
         graph.submit(_answer, *known, slab, count, stage=label) for slab in range(count)

@@ -70,10 +70,27 @@ def line(fits: Sequence[Slice], wide: bool, ranges: Sequence[Range]) -> Figure:
     """A fit, or each class's probability, with bands and ranges, over the rows behind them."""
     figure, first = Figure((10, 4) if wide else (4.9, 3.4)), fits[0]
     top, bottom = figure.subplots(2, sharex=True, height_ratios=(4, 1))
+    x = curves(top, fits, ranges, 4 if wide else 2)
+    rows = np.log10(np.where(_supported(first), first.columns["n_effective"], 1))
+    if _is_curved(first.axes[0]):
+        bottom.fill_between(x, rows, color=GREY, alpha=0.5, lw=0)
+        bottom.margins(x=0)
+    else:
+        bottom.bar(x, rows, color=GREY, alpha=0.5)
+    name_positions(bottom, first.axes[0], 110 if wide else 48)
+    bottom.set(ylabel="rows", ylim=(0, max(1, np.ceil(rows.max()))))
+    bottom.yaxis.set_major_locator(MaxNLocator(2, integer=True))
+    bottom.yaxis.set_major_formatter(_power_of_ten)
+    figure.align_ylabels()
+    return figure
+
+
+def curves(top: Axes, fits: Sequence[Slice], ranges: Sequence[Range], across: int) -> np.ndarray:
+    """Draw fits along their one axis, and return its positions. A legend has `across` columns."""
+    first = fits[0]
     [axis], supported = first.axes, _supported(first)
-    x, name = _positions(axis)
-    curved = axis.continuous and len(x) > 1
-    x = x if curved else np.arange(len(axis.values))
+    curved = _is_curved(axis)
+    x = positions(axis)[0] if curved else np.arange(len(axis.values))
     widths = [first.columns["upper"] - first.columns["lower"]]
     for each in ranges:
         ends = np.where(supported, [first.columns[column] for column in each.columns], np.nan)
@@ -102,25 +119,26 @@ def line(fits: Sequence[Slice], wide: bool, ranges: Sequence[Range]) -> Figure:
     if len(fits) == 1:
         _ignore_flares(top, y, widths)
     if ranges or len(fits) > 1:
-        top.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4 if wide else 2, borderpad=0)
+        top.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=across, borderpad=0)
     top.set_ylabel(label(first.target, 30) if len(fits) == 1 else "probability")
     top.grid(axis="y")
-
-    rows = np.log10(np.where(supported, first.columns["n_effective"], 1))
     if curved:
-        bottom.fill_between(x, rows, color=GREY, alpha=0.5, lw=0)
-        bottom.margins(x=0)
         top.margins(x=0)
-    else:
-        bottom.bar(x, rows, color=GREY, alpha=0.5)
+    return x
+
+
+def name_positions(axes: Axes, axis: Axis, room: int) -> None:
+    """Label the horizontal axis. Labels of more than `room` letters in all are slanted."""
+    axes.set_xlabel(positions(axis)[1])
+    if not _is_curved(axis):
         names = [label(value, 16) for value in axis.values]
-        crowded = len(x) * max(map(len, names)) > (110 if wide else 48)
-        bottom.set_xticks(x, names, **({"rotation": 40, "ha": "right"} if crowded else {}))
-    bottom.set(xlabel=name, ylabel="rows", ylim=(0, max(1, np.ceil(rows.max()))))
-    bottom.yaxis.set_major_locator(MaxNLocator(2, integer=True))
-    bottom.yaxis.set_major_formatter(_power_of_ten)
-    figure.align_ylabels()
-    return figure
+        crowded = len(names) * max(map(len, names)) > room
+        slant: dict[str, Any] = {"rotation": 40, "ha": "right"} if crowded else {}
+        axes.set_xticks(range(len(names)), names, parse_math=False, **slant)
+
+
+def _is_curved(axis: Axis) -> bool:
+    return axis.continuous and len(axis.values) > 1
 
 
 @chart
@@ -128,24 +146,31 @@ def plane(fits: Sequence[Slice]) -> Figure:
     """The surface or the likeliest class, beside the rows behind each point that has any."""
     figure, fit = Figure((10, 3.9)), fits[0]
     left, right = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
-    (x, x_name), (y, y_name) = map(_positions, fit.axes)
-    panels = (
-        (left, label(fit.target), fit.columns["prediction"], "viridis", None),
-        (right, "effective rows", np.log10(fit.columns["n_effective"]), "Blues", _power_of_ten),
-    )
-    if len(fits) > 1:
-        _likeliest(left, x, y, fits)
-        left.set(title="the likeliest class", xlabel=x_name, facecolor="#f1f5f9")
-    for axes, title, values, colours, form in panels[len(fits) > 1 :]:
-        axes.set(title=title, xlabel=x_name, facecolor="#f1f5f9")
-        values = np.ma.masked_where(~_supported(fit) | np.isnan(values), values).T
-        if values.count():
-            levels = MaxNLocator(16).tick_values(values.min(), values.max())
-            filled = axes.contourf(x, y, values, levels, cmap=colours)
-            filled.set_edgecolor("face")  # no hairlines between the levels
-            figure.colorbar(filled, format=form, pad=0.02).outline.set_visible(False)
-    left.set_ylabel(y_name)
+    surface(left, fits)
+    _contours(right, fit, np.log10(fit.columns["n_effective"]), "Blues", _power_of_ten)
+    right.set(title="effective rows", xlabel=left.get_xlabel(), facecolor=left.get_facecolor())
     return figure
+
+
+def surface(axes: Axes, fits: Sequence[Slice]) -> None:
+    """Draw a fit, or the likeliest of several classes, over its two axes."""
+    (x, x_name), (y, y_name) = map(positions, fits[0].axes)
+    if len(fits) > 1:
+        _likeliest(axes, x, y, fits)
+    else:
+        _contours(axes, fits[0], fits[0].columns["prediction"], "viridis", None)
+    title = "the likeliest class" if len(fits) > 1 else label(fits[0].target)
+    axes.set(title=title, xlabel=x_name, ylabel=y_name, facecolor="#f1f5f9")
+
+
+def _contours(axes: Axes, fit: Slice, values: np.ndarray, colours: str, form: Any) -> None:
+    values = np.ma.masked_where(~_supported(fit) | np.isnan(values), values).T
+    if values.count():
+        (x, _), (y, _) = map(positions, fit.axes)
+        levels = MaxNLocator(16).tick_values(values.min(), values.max())
+        filled = axes.contourf(x, y, values, levels, cmap=colours)
+        filled.set_edgecolor("face")  # no hairlines between the levels
+        axes.figure.colorbar(filled, ax=axes, format=form, pad=0.02).outline.set_visible(False)
 
 
 def _likeliest(axes: Axes, x: np.ndarray, y: np.ndarray, fits: Sequence[Slice]) -> None:
@@ -208,7 +233,7 @@ def _supported(fit: Slice) -> np.ndarray:
     return np.isin(fit.columns["status"], (results.OK, results.REDUCED_DEGREE))
 
 
-def _positions(axis: Axis) -> tuple[np.ndarray, str]:
+def positions(axis: Axis) -> tuple[np.ndarray, str]:
     """Return what matplotlib can place, and a name that gives its unit."""
     values, name = axis.values.to_numpy(zero_copy_only=False), label(axis.name)
     if axis.continuous and pa.types.is_duration(axis.values.type):

@@ -72,7 +72,7 @@ def _fits(slices: Sequence[Slice], options: Facts) -> dict[str, list[dict[str, A
 
     def chart(moved: tuple, fits: list[Slice], alone: bool) -> dict[str, Any]:
         flat, fit = len(moved) == 2, fits[0]
-        ranges = _ranges(fit, options) if fit.target in options["target"] and not flat else []
+        ranges = ranges_in(fit, options) if fit.target in options["target"] and not flat else []
         return {
             "image": figures.plane(fits) if flat else figures.line(fits, alone, ranges),
             "wide": flat or alone,
@@ -88,7 +88,7 @@ def _fits(slices: Sequence[Slice], options: Facts) -> dict[str, list[dict[str, A
     }
 
 
-def _ranges(fit: Slice, options: Facts) -> list[Range]:
+def ranges_in(fit: Slice, options: Facts) -> list[Range]:
     """Pair the quantiles from the outside in. Ranges dwarf a curve, so they must be asked for."""
     levels, names = options["quantiles"], [n for n in fit.columns if n.startswith("quantile_")]
     pairs = [sorted({at, len(levels) - 1 - at}) for at in range((len(levels) + 1) // 2)]

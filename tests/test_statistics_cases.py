@@ -7,23 +7,11 @@ import naive
 import pandas as pd
 import pytest
 import support
-from naive import likelihood
+from naive import coefficients, likelihood
 from numpy.testing import assert_allclose
 
 FOLDER = Path(__file__).parents[2] / "shared" / "data" / "statistics"
-CASES = [
-    "birthwt_binomial_linear_knn",
-    "cars_robust_lowess",
-    "chicks_sandwich_clusters",
-    "ethanol_robust_quadratic_2d",
-    "faithful_quantiles_constant_knn",
-    "mcycle_quantiles_constant_gaussian",
-    "mcycle_sandwich_epanechnikov",
-    "morths_poisson_quadratic_exposure",
-    "senate_sandwich_jump",
-    "tokyo_coefficients_poisson",
-    "tokyo_poisson_constant_exposure",
-]
+CASES = sorted(path.parent.name for path in FOLDER.glob("*/case.json")) or [None]
 
 pytestmark = pytest.mark.skipif(not FOLDER.exists(), reason=f"no reference results in {FOLDER}")
 
@@ -56,5 +44,6 @@ def test_dasknw_matches(name, way, files):
 @pytest.mark.parametrize("name", CASES)
 def test_the_naive_reference_matches(name):
     train, query, expected, options = load(name)
-    reference = likelihood if "family" in options else naive
+    reference = coefficients if "regressors" in options else naive
+    reference = likelihood if "family" in options else reference
     assert_matches(reference.score(train, query, **options), expected)

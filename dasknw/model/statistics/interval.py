@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import zip_longest
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -132,7 +131,8 @@ def _for_clusters(local: LocalFit, noise: Sandwich, influences: Quantities) -> Q
     }
     shares = {name: list(each * sums.mass) for name, each in influences.items()}
     for name, terms in ({"fit": [constant + sums.centre, *slopes]} | shares).items():
-        found |= zip_longest(term_names(local.fit, name), terms, fillvalue=np.zeros(1))
+        names = term_names(local.fit, name)  # a lower degree leaves the last ones 0
+        found |= dict.fromkeys(names, np.zeros(1)) | dict(zip(names, terms, strict=False))
     return found
 
 

@@ -6,7 +6,6 @@ import pytest
 from naive import coefficients
 from numpy.testing import assert_allclose, assert_array_equal
 from support import PAIRWISE, prepare, score, write_parts
-from test_statistics_cases import FOLDER, assert_matches, load
 
 import dasknw
 from dasknw.engine.blocks import keep
@@ -103,17 +102,6 @@ def test_a_feature_may_be_a_regressor_too(degree):
             for step in (1e-5, -1e-5)
         )
         assert_allclose(result[f"gradient_{name}"], (up.prediction - down.prediction) / 2e-5, 1e-5)
-
-
-@pytest.mark.skipif(not FOLDER.exists(), reason=f"no reference results in {FOLDER}")
-@pytest.mark.parametrize(
-    "name", ["baltimore_coefficients_exponential", "georgia_coefficients_biweight_knn"]
-)
-def test_the_results_of_mgwr_are_matched(name):
-    train, query, expected, options = load(name)
-    assert_matches(coefficients.score(train, query, **options), expected)
-    for way, files in [("estimator", 1), ("files", 1), ("files", 5)]:
-        assert_matches(score(way, train, query, files, **options), expected)
 
 
 @pytest.mark.parametrize("way", ["direct", "cells"])

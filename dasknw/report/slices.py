@@ -1,6 +1,7 @@
 """Evaluates the fit along lines and a plane through a typical point, in one pass."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import NormalDist
 from typing import Any
@@ -13,6 +14,7 @@ from dasknw.engine.description import describe
 from dasknw.engine.plan import make_plan
 from dasknw.engine.run import Run
 from dasknw.engine.scoring import predict
+from dasknw.errors import InputError, suggestion
 from dasknw.model import results
 from dasknw.model.columns import arrow, sort_of
 from dasknw.model.features import Feature, Ordinal
@@ -53,20 +55,23 @@ class Slice:
     level: float  # of the band
 
 
-def slices(run: Run, options: Regression) -> list[Slice]:
+def slices(
+    run: Run, options: Regression, along: Sequence[str] = (), targets: Sequence[str] = ()
+) -> list[Slice]:
+    """By default, the columns to move `along` and the `targets` are those of a report."""
     level = options.interval or 0.95
     drawing = {"interval": level, "gradient": False, "route": "auto", "tol": max(options.tol, _TOL)}
     options = options.model_copy(update=drawing)
     for points in (_FINE, _COARSE):
         axes = _axes(run, options, 3 * points)
-        sweeps = _sweeps(axes, options)
+        sweeps = [_asked(axes, along)] if along else _sweeps(axes, options)
         queries = _queries(axes, sweeps, options)
         if describe(make_plan(run, [options], queries))["seconds"] < _PATIENCE_SECONDS:
             break
     [result] = predict(run, [options], queries)
 
     found = []
-    for target in _drawn_targets(run):
+    for target in targets or _drawn_targets(run):
         start = 0
         for sweep in sweeps:
             shape = [len(axis.values) for axis in sweep]
@@ -117,6 +122,20 @@ def _sweeps(axes: dict[str, Axis], options: Regression) -> list[tuple[Axis, ...]
     if len(plane) < 2:
         return lines or [(_ALL_ROWS,)]
     return [tuple(_thinned(axes[name]) for name in plane), *lines]
+
+
+def _asked(axes: dict[str, Axis], names: Sequence[str]) -> tuple[Axis, ...]:
+    for name in names:
+        if name not in axes:
+            raise InputError(f"The fit does not vary along {name!r}. {suggestion(name, axes)}")
+        if not len(axes[name].values):
+            raise InputError(f"No label of {name!r} has the five rows that a picture needs.")
+    asked = [axes[name] for name in names]
+    if len(asked) == 1:
+        return tuple(asked)
+    if len({*names}) != 2 or not all(a.continuous and len(a.values) > 1 for a in asked):
+        raise InputError("Name one column to plot along, or two of numbers or times that vary.")
+    return tuple(map(_thinned, asked))
 
 
 def _thinned(axis: Axis) -> Axis:

@@ -69,12 +69,13 @@ def test_a_score_report_is_one_file_with_the_fit_and_the_counts(job):
     assert {"x", "y", "rows"} <= set(curve)
 
 
-@pytest.mark.parametrize(("command", "charts"), [("tune", 2), ("diagnose", 3)])
+@pytest.mark.parametrize(("command", "charts"), [("tune", 2), ("diagnose", 4)])
 def test_tuning_adds_its_curve_and_a_diagnosis_its_verdict(job, command, charts):
     facts = getattr(dasknw, command)(**job | {"bandwidth": "auto"})
     report = Page(job["report"].read_text())
     assert len(report.charts) == charts
     assert "bandwidth of x" in report.charts[-1]
+    assert not [text for chart in report.charts for text in chart if "$" in text]
     assert f"x = {facts['bandwidth']['x']:.4g}" in report.text
     assert all(words in report.text for words in facts.get("warnings", []))
     assert facts.get("verdict", "Choosing the bandwidth") in report.text
@@ -114,8 +115,8 @@ def test_names_and_labels_stay_text(job, train):
     report = Page(job["report"].read_text())
     assert not report.tags & {"script"}
     assert rf"{y} by {x}, 価格\x07" in report.text
-    assert {x, y} <= set(report.charts[1])
-    assert {r"$\frac$", "<b>", r"価格\x07"} <= set(report.charts[2])
+    assert {x, y} <= set(report.charts[2])
+    assert {r"$\frac$", "<b>", r"価格\x07"} <= set(report.charts[3])
 
 
 def test_times_and_groups_are_drawn_as_they_are(job, train):

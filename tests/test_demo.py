@@ -41,6 +41,22 @@ def test_the_demo_matches_the_formula(checkout, flights):
     assert_matches_the_formula(checkout / "demo/flights.toml", flights)
 
 
+def test_the_forecast_is_made_from_earlier_days_with_a_range(checkout, flights):
+    result = dasknw.read(checkout / "demo/results/forecast")
+    past = flights[flights["day"].astype(str).between("2013-04-17", "2013-05-14")].dropna()
+    for _, flight in result.sample(8, random_state=0).iterrows():
+        early = past["departure"] < flight["departure"] - pd.Timedelta(days=1)
+        seen = past[early & (past["origin"] == flight["origin"])]
+        chord = 24 / np.pi * np.sin(np.pi * (seen["hour"] - flight["hour"]) / 24)
+        weights = np.exp(-(chord**2) / 2)
+        mean = np.average(seen["delay"], weights=weights)
+        assert flight["prediction"] == pytest.approx(mean, abs=1e-6)
+        for level in (0.1, 0.9):
+            gaps = seen["delay"] - flight[f"quantile_{level}"]
+            below, up_to = (np.average(side, weights=weights) for side in (gaps < 0, gaps <= 0))
+            assert below - 0.002 <= level <= up_to + 0.002
+
+
 def test_two_workers_give_the_same_result(checkout, flights, cluster):
     dasknw.score(checkout / "demo/flights.toml", scheduler=cluster, output=checkout / "again")
     alone, shared = (dasknw.read(checkout / name) for name in ("demo/results/surface", "again"))
@@ -62,6 +78,6 @@ def test_the_demo_overwrites_nobodys_work(checkout, tmp_path):
         lay_out(tmp_path)
     (tmp_path / "data/CREDIT.txt").touch()
     assert lay_out(tmp_path) == lay_out(tmp_path)
-    lay_out(tmp_path).write_text("# mine")
+    lay_out(tmp_path)[1].write_text("# mine")
     with pytest.raises(InputError, match="has been edited"):
         lay_out(tmp_path)

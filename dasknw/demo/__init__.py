@@ -1,4 +1,4 @@
-"""The demo: every departure from New York in 2013, laid out as a small data lake and smoothed.
+"""The demo: every departure from New York in 2013, as a small data lake, smoothed and forecast.
 
 `flights.parquet` holds five columns of the nycflights13 data set by Hadley Wickham (CC0).
 """
@@ -16,39 +16,48 @@ import pyarrow.parquet as pq
 
 from dasknw.batch.read import read
 from dasknw.batch.score import score
+from dasknw.batch.validate import validate
 from dasknw.errors import InputError
 
 SHIPPED = Path(__file__).parent
-JOB, CREDIT = "flights.toml", "CREDIT.txt"
+JOBS, CREDIT = ("flights.toml", "forecast.toml"), "CREDIT.txt"
+HOURS = range(6, 22, 3)  # those that the demo prints
 
 
 def run_demo(folder: str | os.PathLike[str]) -> dict[str, Any]:
-    """Score the demo's job, and return its record, its job file and a sample of its surface."""
-    job = lay_out(Path(folder).expanduser())
+    """Run the demo's jobs. Return the surface's record, with samples and the backtest's record."""
+    job, forecast = lay_out(Path(folder).expanduser())
     record = score(job)
-    return record | {"job": str(job), "delay_by_hour": _sample(record["options"]["output"])}
+    return record | {
+        "job": str(job),
+        "delay_by_hour": _sample(record["options"]["output"]),
+        "forecast_job": str(forecast),
+        "forecast": _departures(score(forecast)["options"]["output"]),
+        "backtest": validate(forecast, query=(), output=None),
+    }
 
 
-def lay_out(folder: Path) -> Path:
-    """Write the data and the job file, unless an earlier demo has, and return the job file."""
-    data, job = folder / "data", folder / JOB
+def lay_out(folder: Path) -> list[Path]:
+    """Write the data, unless an earlier demo has, and the job files, which it returns."""
+    data, jobs = folder / "data", [folder / name for name in JOBS]
     if not (data / CREDIT).exists():
-        if folder.is_file() or data.exists() or job.exists():
+        if folder.is_file() or any(path.exists() for path in (data, *jobs)):
             raise InputError(
-                f"{folder} is a file, or has a data/ or {JOB} of its own. Name a new folder."
+                f"{folder} is a file, or has its own data/, {' or '.join(JOBS)}. Name a new folder."
             )
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".", dir=folder) as draft:
             _write_data(Path(draft, "data"))
             Path(draft, "data").rename(data)
-    original = (SHIPPED / JOB).read_text()
-    if job.exists() and job.read_text() != original:
-        raise InputError(
-            f"{job} has been edited, and the demo would overwrite it. "
-            "Run it with `dasknw score`, delete it, or name a new folder."
-        )
-    job.write_text(original)
-    return job
+    for job in jobs:
+        original = (SHIPPED / job.name).read_text()
+        if job.exists() and job.read_text() != original:
+            raise InputError(
+                f"{job} has been edited, and the demo would overwrite it. "
+                "Run it with `dasknw score`, delete it, or name a new folder."
+            )
+        job.write_text(original)
+    return jobs
 
 
 def _write_data(data: Path) -> None:
@@ -75,4 +84,12 @@ def _sample(output: str) -> dict[str, list[float]]:
     """Return the delay on the 15th of each month, for every third hour."""
     surface = read(output).set_index(["hour", "day_of_year"])["prediction"]
     days = [dt.date(2013, month, 15).timetuple().tm_yday for month in range(1, 13)]
-    return {f"{hour:02}:00": surface.loc[hour].loc[days].tolist() for hour in range(6, 22, 3)}
+    return {f"{hour:02}:00": surface.loc[hour].loc[days].tolist() for hour in HOURS}
+
+
+def _departures(output: str) -> dict[str, list[float]]:
+    """Return the forecast, its range and the outcome for JFK's next flight, every third hour."""
+    flights = read(output).query("origin == 'JFK'").dropna(subset="delay")
+    chosen = flights.iloc[flights["hour"].searchsorted(HOURS)]
+    shown = chosen.set_index("departure")[["prediction", "quantile_0.1", "quantile_0.9", "delay"]]
+    return {f"{time:%H:%M}": row.tolist() for time, row in shown.iterrows()}

@@ -106,8 +106,7 @@ def handed(graph: Graph, sink: Sink, index: int, sent: Ref, block: Block) -> Ref
 def _load(chunks: Sequence[Chunk], routes: list[Route]) -> list[Queries]:
     fits = [route.fit for route in routes]
     names = list(dict.fromkeys(name for fit in fits for name in fit.encoder.query_columns))
-    rows = max(READ_ROWS, 4 * fits[0].encoder.encoding.most_labels)  # each piece hashes them all
-    pieces = [piece for chunk in chunks for piece in chunk.read(names, rows)]
+    pieces = [piece for chunk in chunks for piece in chunk.read(names, READ_ROWS)]
     return [r.arranged(r.fit.encoder.queries(pieces, r.fit.finite_differences)) for r in routes]
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from dasknw.errors import InputError
+from dasknw.model import label_tables
 from dasknw.simd.compiler import FloatsIn, IndicesIn, compiled
 
 Column: TypeAlias = np.ndarray | pa.Array | pa.ChunkedArray  # NumPy: numbers, with NaN for null
@@ -23,6 +24,7 @@ _DAY = 86400
 _CALENDAR = -62 * 10**9, 253 * 10**9  # seconds within the years 1 to 9999
 _NO_MATCH = -0x7D3A_9C41_65E8_B2F7  # stands for a label that the training type cannot hold
 _HASHED = 1024  # fewer labels than this are always hashed
+_MANY_LABELS = 4096  # more are worth a hash table that is kept
 _TEXT = pa.string(), pa.large_string(), pa.string_view()
 _BYTES = pa.binary(), pa.large_binary(), pa.binary_view(), pa.uuid()
 
@@ -354,15 +356,19 @@ def codes(array: pa.Array, known: pa.Array) -> np.ndarray:
     """Return each label's position in `known`: -1 where it is not there, NaN for null."""
     import pyarrow.compute as pc
 
-    if array.type == known.type and (narrow := _narrow(known, len(array))):
-        (low, span), (values, valid) = narrow, _filled(array)
+    alike, valid = array.type == known.type, present(array) if array.null_count else None
+    if alike and len(known) <= len(array) and (narrow := _narrow(known, len(array))):
+        (low, span), (values, _) = narrow, _filled(array)
         table = np.full(span + 1, -1.0)
         table[_filled(known)[0] - low] = np.arange(len(known))
         return _with_gaps(_looked_up(values, low, table), valid)
+    long = len(known) > max(_MANY_LABELS, len(array) / 2) and not known.null_count
+    if alike and long and len(array) and known.type in label_tables.TYPES:
+        return _with_gaps(label_tables.positions_in(array, known), valid)
     positions, found = _filled(pc.index_in(array, known))
     if found is not None:
         positions = np.where(found, positions, -1)
-    return _with_gaps(positions, present(array) if array.null_count else None)
+    return _with_gaps(positions, valid)
 
 
 @compiled

@@ -33,6 +33,7 @@ FloatsIn = Annotated[np.ndarray, numba.types.Array(numba.float64, 1, "C", readon
 MatrixIn = Annotated[np.ndarray, numba.types.Array(numba.float64, 2, "C", readonly=True)]
 StridedIn = Annotated[np.ndarray, numba.types.Array(numba.float64, 2, "A", readonly=True)]
 IndicesIn = Annotated[np.ndarray, numba.types.Array(numba.int64, 1, "C", readonly=True)]
+BytesIn = Annotated[np.ndarray, numba.types.Array(numba.uint8, 1, "C", readonly=True)]
 
 Parameters = ParamSpec("Parameters")
 Returned = TypeVar("Returned")

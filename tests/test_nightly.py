@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from reads import rows_read
-from support import assert_promise_kept
+from support import assert_promise_kept, write_parts
 
 import dasknw
 from dasknw import installation
@@ -372,3 +372,18 @@ def test_summaries_that_outgrow_their_estimate_are_not_kept(tmp_path, monkeypatc
     for read in (6, 0, 0):
         assert dasknw.score(**job, **model)["train_files_read"] == read
         assert size_of(tmp_path / "cache") <= size_of(tmp_path / "train")
+
+
+def test_surveys_of_many_small_groups_do_not_outgrow_the_data(tmp_path, caplog):
+    rng, model = np.random.default_rng(4), MODEL | {"by": ["shop"]}
+    train = pd.DataFrame({"x": rng.random(30_000), "y": rng.normal(size=30_000)})
+    train["shop"] = rng.integers(5000, size=len(train))
+    job = {name: str(tmp_path / name) for name in ("train", "query", "output", "cache")}
+    write_parts(train, tmp_path / "train", 3)
+    (query := train[:20].drop(columns="y")).to_parquet(job["query"])
+    for report in None, str(tmp_path / "report.html"):
+        dasknw.score(**job, **model, route="cells", report=report)
+        assert size_of(tmp_path / "cache") <= size_of(tmp_path / "train") + 120_000
+        result = dasknw.read(job["output"]).drop(columns=query.columns)
+        assert_promise_kept(result, train, query, **model)
+    assert "not cached" not in caplog.text

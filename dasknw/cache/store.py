@@ -87,6 +87,10 @@ class Cache:
             }
         return {}
 
+    def remove(self, key: str) -> None:
+        with self._tolerating("clean"), suppress(FileNotFoundError):  # another run did it first
+            self._filesystem.rm_file(self._path(key))
+
     def sweep(self, keep: set[str]) -> None:
         """Remove all other entries of these keys' namespaces, and namespaces long unused."""
         with self._tolerating("clean"):
@@ -98,8 +102,7 @@ class Cache:
             expired = self._expired(idle)
             for key in present - keep - {f"{namespace}/{STAMP}" for namespace in used}:
                 if _namespace(key) in used or _namespace(key) in expired:
-                    with suppress(FileNotFoundError):  # another run swept it first
-                        self._filesystem.rm_file(self._path(key))
+                    self.remove(key)
             if isinstance(self._filesystem, LocalFileSystem):
                 for namespace in expired:
                     with suppress(OSError):  # it holds someone else's files

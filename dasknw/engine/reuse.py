@@ -47,11 +47,13 @@ class Reuse:
         self._copies = _digest(self._namespace, "copies")
         self.targets: tuple[str, ...] = ()  # once they are known: a new class changes every sum
         self._warned = self._reporting = False
+        self._own, self._surveys = self._namespace, dict[str, None]()  # a report shares these
         self._begin()
 
     def _begin(self) -> None:
         self._used: set[str] = set()
         self._room: float | None = None  # bytes for summaries, once there are copies of the rows
+        self._limit = math.inf  # bytes for everything, likewise
         self._roomed: dict[str, None] = {}  # the keys of the entries that take that room
         self._regions = 1  # of a summary, whose tasks share the threads
         self._unkept: set[str] = set()  # the chunks whose summaries have no room
@@ -61,6 +63,7 @@ class Reuse:
         """Return one that shares the copies of the rows, and keeps its own work apart."""
         other = copy.copy(self)
         other._namespace, other._reporting = _digest(self._namespace, "report"), True
+        other._warned = True  # the survey has named any file, and a report's queries are in none
         other._begin()
         return other
 
@@ -69,7 +72,7 @@ class Reuse:
         return key
 
     def encoding(self, new: Encoding, training: TrainingStatistics) -> Encoding:
-        key = self.key("encoding")
+        self._surveys[key := self.key("encoding")] = None
         encoding = continued(self.cache.load(key), new, training)
         self.cache.store(key, encoding)
         return encoding
@@ -86,9 +89,11 @@ class Reuse:
             return list(chunks)
         found, shape, sizes = list[Chunk](), _digest(*shapes), self._copy_sizes
         width = 8 * len(fit.options.train_columns)
-        room = -2.0 * SAMPLE_ROWS * width  # for the surveys' samples
+        data = sum(chunk.stored_bytes for chunk in chunks)
+        usual = 2 * SAMPLE_ROWS * width + _ENTRY_BYTES * len(chunks)  # for surveys of few labels
+        own = self.cache.sizes(self._own)
+        room = data - max(usual, sum(own.get(key, 0) for key in self._surveys))
         for chunk in chunks:
-            room += chunk.stored_bytes - _ENTRY_BYTES
             if can_copy(chunk, fit, memory):
                 key = f"{self._copies}/{_digest(shape, chunk.fingerprint)}"
                 self._used |= {key, key + WORDS}
@@ -96,7 +101,7 @@ class Reuse:
                 room -= sizes.get(key, most) + sizes.get(key + WORDS, 0)
                 chunk = CopiedChunk(chunk, self.cache, key, fit)
             found.append(chunk)
-        self._regions = max(regions, default=1)
+        self._regions, self._limit = max(regions, default=1), data + usual
         self._room = max(room, 0) * (_REPORT_SHARE if self._reporting else _SCORING_SHARE)
         return found
 
@@ -154,7 +159,9 @@ class Reuse:
             else None
             for unit in assignment.units
         ]
-        if self._room is not None:
+        if work == ("survey",):
+            self._surveys |= dict.fromkeys(filter(None, keys))
+        elif self._room is not None:
             self._roomed |= dict.fromkeys(filter(None, keys))
         return replace(assignment, keys=keys, cache=self.cache)
 
@@ -179,6 +186,12 @@ class Reuse:
             largest = max(sizes.get(key, 0) for key in self._roomed) * self._regions
             self.cache.store(self.key("entry bytes"), largest)  # so that later nights plan fewer
         self.cache.sweep(self._used)
+        if self._limit < math.inf:  # a survey of many small groups can be larger than its rows
+            sizes = self.cache.sizes(self._own) | self.cache.sizes(self._copies)
+            excess = sum(sizes.values()) - self._limit
+            for key in (key for key in self._surveys if key in sizes and excess > 0):
+                self.cache.remove(key)
+                excess -= sizes[key]
 
 
 def _rows(chunks: Sequence[Chunk]) -> int:

@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 from sklearn.metrics import r2_score
 from support import COMPACT, GAUSSIAN, Crowd, frame_of, prepare, score, write_parts
+from test_shuffle import shuffled
 
 import dasknw
 from dasknw.engine import serving
@@ -262,3 +263,31 @@ def test_a_diagnosis_and_its_report_are_of_rates(tmp_path):
     assert facts["verdict"].startswith("Local regression suits")
     assert_allclose(facts["holdout_rmse"]["mean"], spread, 0.01)
     assert "<img" in report.read_text()
+
+
+@pytest.mark.parametrize("apart", [3e-5, 1e-5, 1.1e-6])
+def test_a_regressor_that_nearly_repeats_another_costs_only_its_own_slope(apart):
+    train, query = (t.assign(twin=t.z + apart * t.w) for t in (counts(1500), counts(80, seed=1)))
+    result = score("pruned", train, query, **JOB, regressors=["z", "twin"])
+    dropped = result.coefficient_twin.isna()
+    assert dropped.any()
+    compare(result[dropped].assign(status="ok"), train, query[dropped], regressors=["z"])
+
+
+def test_partitions_hold_the_far_rows_that_a_rising_rate_reaches():
+    rng = np.random.default_rng(0)
+    train = pd.DataFrame({"x": rng.random(3000) * 300, "y": rng.poisson(0.06, 3000), "n": 1})
+    options = JOB | {"bandwidth": 1, "degree": 2}
+    result, outcome = shuffled(train, train, capacity=1500, **options)
+    whole = score("direct", train, train, **options)
+    assert outcome.recomputed < len(train) / 4
+    assert_allclose(result.prediction, whole.prediction, 0, 1e-8 * train.y.std())
+
+
+def test_robust_is_refused_for_a_probability():
+    train = counts(200).eval("y = 1 * (z < 0.1)")
+    model = dasknw.KernelRegressor(0.1, robust=1)
+    with pytest.raises(InputError, match="rarer outcome"):
+        model.fit(train[["x"]], train.y)
+    assert not model.fit(train[["x"]], 0 * train.y).predict(train[["x"]]).any()
+    assert model.set_params(family="gaussian").fit(train[["x"]], train.y).options_.robust

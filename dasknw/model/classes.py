@@ -41,7 +41,8 @@ def check_options(options: Regression) -> None:
         if getattr(options, option, None):
             raise InputError(
                 f"`{option}` needs a target of numbers, but {options.target[0]!r} holds labels. "
-                f"Remove {option}, or store the target as numbers."
+                f"Remove {option}, or regress the target: store it as plain numbers in a job, or "
+                "use KernelRegressor."
             )
 
 

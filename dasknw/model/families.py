@@ -65,6 +65,15 @@ def family_of(options: Regression) -> Family | None:
     return FAMILIES.get(options.family or "")
 
 
+def negligible(options: Regression, share: float) -> float:
+    """Return the share of a query's weight below which rows cannot matter: as a rule, `share`.
+
+    But a fitted log rate may rise as fast as the kernel falls. Then any row may hold it back.
+    """
+    rises = options.degree not in ((0, 1) if options.kernel == "gaussian" else (0,))
+    return min(share, 1e-300) if options.family == "poisson" and rises else share
+
+
 @np.errstate(divide="ignore", invalid="ignore")
 def _divergence(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.maximum(np.where(a == 0, 0, a * np.log(a / b)) - a + b, 0)

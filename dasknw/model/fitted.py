@@ -8,6 +8,7 @@ from functools import lru_cache
 import numpy as np
 import pyarrow as pa
 
+from dasknw.errors import InputError
 from dasknw.model.encoder import Encoder
 from dasknw.model.encoding import Encoding
 from dasknw.model.features import DROPPED, Feature, Ordinal, Values, values_of
@@ -74,6 +75,10 @@ class Model:
         budget = _error_budget(options, self.encoding.span, differences)
         spread, statistics = self.encoding.aligned(self.training), (*wanted_by(options), *extra)
 
+        probabilities = [each and not options.family for each in self.training.binary]
+        if options.robust:
+            _check_outcomes(variables.targets, probabilities, spread)
+
         # A family's slopes are left to Newton's method, which starts from each target's constant.
         iterated = iterates(options, geometry)
         statistics = for_counts(statistics) if variables.family else statistics
@@ -111,7 +116,7 @@ class Model:
                 signature=signature,
                 encoder=encoder,
                 spread=spread if whole else Spread(*(field[chosen] for field in spread)),
-                probabilities=[self.training.binary[at] and not options.family for at in chosen],
+                probabilities=[probabilities[at] for at in chosen],
                 log_factors=logs,
                 error_budget=budget,
                 finite_differences=differences,
@@ -256,3 +261,12 @@ def _error_budget(options: Regression, span: float, finite_differences: bool) ->
     # Slopes magnify errors. Each query is certified, so this margin only spares repeats.
     margin = 1e-3 if options.degree or options.regressors else 1e-2 if options.gradient else 1.0
     return options.tol / (2 * span) * margin
+
+
+def _check_outcomes(targets: Sequence[str], probabilities: list[bool], spread: Spread) -> None:
+    for name, probability, deviation in zip(targets, probabilities, spread.deviation, strict=True):
+        if probability and (deviation > 0).any():
+            raise InputError(
+                f"{name!r} holds only 0 and 1, so `robust` would reject the rarer outcome as an "
+                "outlier. Remove robust, or set family = 'gaussian' if these are amounts."
+            )

@@ -164,8 +164,9 @@ class Newton:
         # The coefficients to sum at next, the best so far, and each term's size at the start.
         self._trial, self._best, self._sizes = np.zeros((3, size, count))
         self._trial[0] = self._constant
-        self._likelihood, self._shift = np.zeros((2, count))
-        self._active, self._converged = np.arange(count), np.zeros(count, bool)
+        self._likelihood, self._shift, self._change = np.zeros((3, count))
+        self._active = np.arange(count)
+        self._converged, self._dependent = np.zeros((2, count), bool)
         self._passes, self.maxima = 0, list[Maxima]()
         # Unless a statistic needs more sums, those of the last step give the results.
         self._sums_again = not set(fit.signature.terms) <= set(self._stepping.signature.terms)
@@ -235,9 +236,13 @@ class Newton:
         noise = 64 * _EPS * (1 + abs(trial * self._sizes[:, at]).sum(0)) / np.fmin.reduce(shares)
         # The error that a step leaves is about its square.
         enough = np.maximum(np.sqrt(max(tol, 1e-14) * deviation) / 10, np.minimum(noise, 1e-4))
-        ran_away = rose & (((rank < self._rank[at]) & final) | ~np.isfinite(change))
-        still = rose & ~ran_away & (change <= enough) & final
         steady = solution.rounding(sums.deviation)[0] <= max(tol, 1e-8) * deviation
+        # Where terms are nearly dependent, rounding keeps the steps from shrinking any further.
+        stalled = ~first & (change <= noise) & (change > self._change[at] / 2)
+        stalled &= ~steady | (abs(found[0] - trial[0]) <= enough)
+        self._change[at] = change
+        ran_away = rose & (((rank < self._rank[at]) & final) | ~np.isfinite(change))
+        still = rose & ~ran_away & ((change <= enough) | stalled) & final
         if (done := still & steady).any() and not self._sums_again:
             self._finish(at[done], self._solved(self._stepping, at[done], values[done]))
         self._converged[at[done]] = self._sums_again
@@ -248,8 +253,11 @@ class Newton:
         self._likelihood[at[rose]], self._shift[at[rose]] = likelihood[rose], shift[rose]
         self._steps[at] += 1
         ran_away |= ~still & (self._steps[at] == MOST_STEPS)
-        # A shaky fit tries the next share, and one without a maximum the next degree.
-        self._attempt[at[ran_away]] += len(SINGULAR) - 1 - self._attempt[at[0]] % len(SINGULAR)
+        # A shaky fit tries the next share. One without a maximum tries the next degree, unless a
+        # term was nearly dependent from the start, and so may be the cause.
+        self._dependent[at[first]] = (np.fmin.reduce(shares) < SINGULAR[-1])[first]
+        unbounded = at[ran_away & ~self._dependent[at]]
+        self._attempt[unbounded] += len(SINGULAR) - 1 - self._attempt[at[0]] % len(SINGULAR)
         again = at[ran_away | (still & ~steady)]
         self._attempt[again] += 1
         for state in (self._steps, self._rank, self._trial, self._sizes):

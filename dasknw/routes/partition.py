@@ -13,6 +13,7 @@ import numpy as np
 
 from dasknw.model import kernels
 from dasknw.model.columns import Columns
+from dasknw.model.families import negligible
 from dasknw.model.fit import ROUNDING, Fit
 from dasknw.model.metrics import Chebyshev, Euclidean, Manhattan, Minkowski
 from dasknw.routes.base import Workload
@@ -205,7 +206,8 @@ def _reach(fit: Fit) -> float:
 def _negligible(fit: Fit) -> float:
     """Return the share of a query's mass whose loss changes no result, even of a wild target."""
     power = max(channel.power for channel in fit.layout.channels)
-    return ROUNDING * bool(fit.options.tol) * math.exp(-power * fit.log_range)
+    share = ROUNDING * bool(fit.options.tol) * math.exp(-power * fit.log_range)
+    return negligible(fit.options, share)
 
 
 def settled(fit: Fit, clearance: np.ndarray, radius: Any, mass: Any) -> np.ndarray:

@@ -97,6 +97,18 @@ def test_rows_come_back_as_they_were_given():
     assert [*dasknw.score(train=TRAIN, query=QUERY[:0], **FIT)] == [*result.drop(columns="note")]
 
 
+def test_other_columns_keep_their_types():
+    lists = pl.from_pandas(QUERY).with_columns(tags=pl.concat_list("shop"), pair=pl.struct("shop"))
+    dasknw.score(train=TRAIN, query=lists, output="out", **FIT)
+    assert pl.read_parquet("out/*.parquet")[lists.columns].equals(lists)
+    assert dasknw.read("out").tags[0] == [QUERY.shop[0]]
+    lazy = dd.from_pandas(QUERY, 3)
+    lazy = lazy.astype({"id": "category"}).map_partitions(lambda p: p.assign(tags=[[1]] * len(p)))
+    result = dasknw.score(train=TRAIN, query=lazy, **FIT)
+    assert result.tags[29] == [1]
+    assert result.id.tolist() == QUERY.id.tolist()
+
+
 def test_a_shuffled_collection_keeps_each_result_with_its_row(cluster):
     train, query = (dd.from_pandas(frame, 3).shuffle("id") for frame in (TRAIN, QUERY))
     check(dasknw.score(train=train, query=query, **FIT).sort_values("id"))

@@ -224,6 +224,7 @@ def test_a_changed_grid_is_scored_again_whatever_the_cache_holds():
         ({"grid": {"lat": [50, 91, 3], "lon": 5}}, "outside -90 to 90"),
         ({"grid": {"lat": 5, "lon": [0, np.nan, 3]}}, "finite"),
         ({"grid": {"lat": "north", "lon": 5}}, "holds double. Give numbers"),
+        ({"grid": {"lat": np.linspace(0, 10, 3), "lon": 5}}, "not an array"),
         ({"grid": {"lat": [], "lon": 5}}, "is empty"),
         ({"grid": {"lat": 10**6, "lon": 10**5}}, "100,000,000,000 nodes.*limit is 10,000,000,000"),
         ({"grid": {"lat": 5, "lon": 5, "shop": 2}, "by": "shop"}, 'labels in quotes, or "\\*"'),

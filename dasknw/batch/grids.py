@@ -130,7 +130,10 @@ def _given_span(entry: list[Any], kind: pa.DataType) -> Span:
         raise ValueError("Give [first, last, count], a count alone, or one fixed value.")
     first, last, count = entry if entry[1:] else (entry[0], entry[0], 1)
     count = values.integer(count, 1, MAX_NODES)
-    ends = [_raw(_parsed(end, kind), kind) for end in (first, last)]
+    if isinstance(first, bool) or isinstance(last, bool):
+        raise ValueError("That column does not hold booleans.")
+    wide = pa.float64() if pa.types.is_floating(kind) else kind
+    ends = [_raw(_parsed(end, wide), kind) for end in (first, last)]
     return _span(ends[0], ends[count > 1], count, kind)
 
 

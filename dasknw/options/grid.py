@@ -18,6 +18,8 @@ def entries(value: Any) -> dict[str, Any]:
         found[name] = [*map(_plain, entry)] if values.is_list(entry) else _plain(entry)
         if found[name] == []:
             raise ValueError(f"The list for {name!r} is empty.")
+        if getattr(entry, "shape", ()) == (3,) and entry.dtype.kind == "f":  # as from `linspace`
+            raise ValueError(f"Give {name!r} a list, [first, last, count], and not an array.")
     return found
 
 

@@ -88,6 +88,8 @@ def paths_or_table(value: Any) -> tuple[str, ...] | InMemory:
         return InMemory(items)
     if any(map(_is_table, items)):
         raise ValueError("Give paths, or one table by itself. Join several tables first.")
+    if not all(isinstance(item, str | os.PathLike) for item in items):
+        raise ValueError("Give a path or a URL or, in Python, a table such as a DataFrame.")
     return tuple(map(path, items))
 
 

@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,10 @@ import pyarrow as pa
 
 from dasknw.errors import InputError
 from dasknw.executors.base import Executor
-from dasknw.model.columns import arrow
+from dasknw.model.columns import arrow, plain
 from dasknw.sources import frames
 from dasknw.sources.arrays import Picks, take_columns
-from dasknw.sources.collections import CollectionSource, PartitionChunk, sample_of
+from dasknw.sources.collections import CollectionSource, PartitionChunk, _apply, sample_of
 from dasknw.sources.memory import MemoryChunk, MemorySource, detached
 from dasknw.sources.names import Names, locate
 from dasknw.sources.parquet.filters import EVERYTHING, Filter
@@ -62,10 +62,21 @@ def _selectable(frame: pd.DataFrame) -> pd.DataFrame:
     frame = frame.copy(deep=False)
     for at, dtype in enumerate(frame.dtypes):
         kind = getattr(dtype, "pyarrow_dtype", None)
-        if kind is not None and kind != without_views(kind):
-            column = frame.iloc[:, at].array.__arrow_array__().cast(without_views(kind))
+        if kind is not None and kind != (copied := _viewless(kind)):
+            column = frame.iloc[:, at].array.__arrow_array__().cast(copied)
             frame.isetitem(at, pd.arrays.ArrowExtensionArray(column))
     return frame
+
+
+def _viewless(kind: pa.DataType) -> pa.DataType:
+    fields = [f.with_type(_viewless(f.type)) for f in map(kind.field, range(kind.num_fields))]
+    if pa.types.is_struct(kind):
+        return pa.struct(fields)
+    if pa.types.is_large_list(kind):
+        return pa.large_list(*fields)
+    if pa.types.is_fixed_size_list(kind):
+        return pa.list_(*fields, kind.list_size)
+    return pa.large_binary() if kind == pa.binary_view() else without_views(kind)
 
 
 def _index_matters(frame: Any, data: Any) -> bool:
@@ -154,7 +165,7 @@ class Converter:
                 return table.cast(schema)
         except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
             # Arrow's own words may quote a value.
-            where = error.args[-1] if error.args[1:] else "Its columns need distinct names"
+            where = error.args[-1] if error.args[1:] else "Names repeat, or types vary by partition"
             raise InputError(
                 f"`{self.what}` cannot be written as Parquet. {where}. "
                 "Give each column one type that Parquet has, or drop it."
@@ -197,14 +208,17 @@ class TableSource(MemorySource, Unfiled):
 @dataclass(frozen=True, repr=False, kw_only=True)
 class LazyChunk(PartitionChunk):
     converter: Converter
-    whole_schema: pa.Schema
     width: int  # of the frame, before the picker extends it
+    whole_schema: pa.Schema | None = None
 
     def read_whole(self) -> Iterator[pa.Table]:
         """Rows are read in the order of their hashes, and `PLACE` says where each then comes."""
         parts = self.load()
         table = self.converter.table(parts[0].iloc[:, : self.width], self.whole_schema)
         yield table.append_column(PLACE, [self.order(parts).argsort()])
+
+    def own_schema(self) -> pa.Schema:
+        return self.converter.table(self.load()[0].iloc[:, : self.width]).schema
 
     def _changed(self) -> InputError:
         return InputError(
@@ -221,10 +235,10 @@ class LazyTable(CollectionSource, Unfiled):
         picked = take_columns(picker.extended(sample), picker.picks)
         super().__init__(MemorySource(picked).schema, [])
         self._width, self._converter, self._picks = frame.shape[1], converter, picker.picks
-        self.passthrough_schema = pa.schema([])
-        if written:
-            schema = converter.table(sample).schema
-            self.passthrough_schema = pa.schema(map(_roomy, schema), schema.metadata)
+        self._written = written
+        for at in np.flatnonzero(sample.dtypes == np.dtype(object)):
+            sample.isetitem(at, pd.array([None] * len(sample), object))  # not Dask's stand-ins
+        self.passthrough_schema = converter.table(sample).schema if written else pa.schema([])
         if picker.levels or picker.axes:
             frame = frame.map_partitions(picker.extended, meta=picker.extended(frame._meta))
         self._frame = frame
@@ -232,15 +246,21 @@ class LazyTable(CollectionSource, Unfiled):
     def count(self, executor: Executor, ordered: bool) -> None:
         """Compute the partitions' lengths. If `ordered`, their rows always come in one order."""
         found = CollectionSource.of_training([(self._frame, self._picks)], {}, executor, ordered)
-        whole = {"converter": self._converter, "whole_schema": self.passthrough_schema}
-        self.partitions = [
-            LazyChunk(**vars(c) | whole, width=self._width) for c in found.partitions
+        chunks = [
+            LazyChunk(**vars(chunk), converter=self._converter, width=self._width)
+            for chunk in found.partitions
         ]
+        if self._written and chunks:  # Dask only guesses at objects and unknown categories
+            [seen] = _apply(LazyChunk.own_schema, chunks[:1], executor)
+            fields = map(_lasting, seen, self.passthrough_schema)
+            self.passthrough_schema = pa.schema(fields, seen.metadata)
+        self.partitions = [replace(c, whole_schema=self.passthrough_schema) for c in chunks]
         self.rows = found.rows
 
 
-def _roomy(field: pa.Field) -> pa.Field:
-    """Each partition may have categories of its own, and more of them than Dask's stand-in."""
+def _lasting(seen: pa.Field, guessed: pa.Field) -> pa.Field:
+    """Return a type for all partitions, from the first's. Later ones may have more categories."""
+    field = guessed if pa.types.is_null(plain(seen.type)) else seen
     if not pa.types.is_dictionary(kind := field.type):
         return field
     return field.with_type(pa.dictionary(pa.int32(), kind.value_type, kind.ordered))

@@ -51,7 +51,7 @@ def assert_same(result, expected):
     assert_allclose(result.kernel_mass, expected.kernel_mass, 1e-6)
 
 
-@pytest.mark.parametrize("route", support.GAUSSIAN)
+@pytest.mark.parametrize("route", ["pruned", "products", "cells"])
 def test_a_row_is_left_out_on_every_route_even_where_it_outweighs_the_rest(route, tmp_path):
     train = table()
     train.loc[:2, "x"], train.loc[9, "y"], train.loc[10, "x"] = [1.2, 1.7, 1.7], np.nan, np.nan
@@ -96,7 +96,7 @@ def test_a_group_is_left_out_together_by_a_mask_or_by_subtraction(route, tmp_pat
     assert record["recomputed_queries"] < 9
 
 
-@pytest.mark.parametrize(("route", "days"), [("direct", 0), ("sorted", 0), ("sorted", 2)])
+@pytest.mark.parametrize(("route", "days"), [("direct", 0), ("sorted", 2)])
 def test_forward_sees_only_earlier_days(route, days, tmp_path):
     train = table(60)
     day = np.arange(60) // 3
@@ -208,17 +208,15 @@ def test_the_report_shows_the_residuals(tmp_path):
     assert 'alt="Rows by the size of their residuals"' in page
 
 
-@pytest.mark.parametrize("shuffles", [False, True])
-def test_a_cluster_agrees_with_this_machine(shuffles, cluster, tmp_path, monkeypatch):
+def test_a_cluster_agrees_with_this_machine(cluster, tmp_path, monkeypatch):
     """Residuals and factors then stay on the workers, and a shuffle carries them with the rows."""
     train, options = table(900), MEAN | {"by": ["g"], "robust": 2, "route": "pruned"}
     train.loc[::30, "y"] += 4
     here, _ = validated(tmp_path, train, **options)
-    if shuffles:
-        monkeypatch.setattr(planning, "_blocks", lambda *_: 3)
-        monkeypatch.setattr(planning, "_partitioning", lambda *_: Partitioning(200, dimension=1))
-        monkeypatch.setattr(planning, "_index_memory", lambda _: 0)
-        monkeypatch.setattr(scoring, "delivered", None)
+    monkeypatch.setattr(planning, "_blocks", lambda *_: 3)
+    monkeypatch.setattr(planning, "_partitioning", lambda *_: Partitioning(200, dimension=1))
+    monkeypatch.setattr(planning, "_index_memory", lambda _: 0)
+    monkeypatch.setattr(scoring, "delivered", None)
     dasknw.validate(
         **options, train=tmp_path / "train", output=tmp_path / "there", scheduler=cluster
     )

@@ -30,7 +30,7 @@ from dasknw.routes.sorted.route import Sorted
 from dasknw.sources.base import Source
 from dasknw.sources.memory import MemorySource
 
-_BLOCK_ROWS = 1 << 16
+_BLOCK_ROWS = 1 << 18  # whose arrays the allocator reuses, where larger ones need fresh pages
 
 
 def robustly(run: Run, options: Regression) -> Run:
@@ -107,11 +107,12 @@ def _refit(run: Run, options: Regression) -> Plan:
 
 
 def _in_order(run: Run, options: Regression) -> Plan:
-    """Small blocks of sorted queries repeat no work, and stay in the processor's cache."""
+    """Blocks of sorted queries repeat no work, so they can be small."""
     plan = _refit(run, options)
     if len(plan.indexed) < len(plan.routes):
         return plan
-    return replace(plan, blocks=[(chunk,) for chunk in run.source.chunks(_BLOCK_ROWS)])
+    rows = min(_BLOCK_ROWS, -(-run.source.rows // len(plan.blocks)))
+    return replace(plan, blocks=[(chunk,) for chunk in run.source.chunks(rows)])
 
 
 def _rounding(model: Model, options: Regression) -> np.ndarray:

@@ -1,13 +1,14 @@
 """What the regressor and the classifier share: parameters, fitting, answering and pickles."""
 
 import inspect
+import os
 import pickle
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, lru_cache
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import cloudpickle
 import numpy as np
@@ -28,7 +29,8 @@ from dasknw.executors.connect import open_executor
 from dasknw.model.columns import Columns, packed, unpacked
 from dasknw.model.results import Presentation
 from dasknw.model.variables import Variables
-from dasknw.options import Cluster, Regression
+from dasknw.options import Cluster, Job, Regression
+from dasknw.options.values import listed
 from dasknw.progress.display import in_notebook, show_progress
 from dasknw.sources import frames
 from dasknw.sources.base import Source
@@ -36,6 +38,9 @@ from dasknw.sources.frames import Tables, is_dask
 from dasknw.sources.memory import MemorySource
 from dasknw.sources.names import Names, locate, unused_names
 from dasknw.sources.parquet.schemas import check_distinct
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 PICKLE_FORMAT = 1  # of `__getstate__`. Every later release must read it
 SMALL_PAIRS = 4_000_000  # below this, starting threads costs more than they save
@@ -138,7 +143,7 @@ class KernelEstimator(BaseEstimator):
 
         lazy = [(table.copy(), picks) for table, picks in tables if is_dask(table)]
         held = owned_columns([table for table in tables if not is_dask(table[0])])
-        run, options = self._train(lazy, held, options, targets.names)
+        run, options, tuning = self._train(lazy, held, options, targets.names)
         if skipped := {name: count for name, count in run.model.training.skipped.items() if count}:
             counts = ", ".join(f"{count:,} in {name!r}" for name, count in skipped.items())
             warnings.warn(f"Skipped rows with a missing or infinite value: {counts}.", stacklevel=2)
@@ -149,7 +154,7 @@ class KernelEstimator(BaseEstimator):
         if columns.labels == columns.names:
             self.feature_names_in_ = np.array(columns.names, object)
         self._run, self._server, self._lazy, self._held = run, Server(), lazy, held
-        self._factors = held_factors(run)
+        self._factors, self._tuning = held_factors(run), tuning
         self._columns, self._targets, self._flat = columns, targets, y.ndim == 1
         self._digest, self._functions = _digest(run.source) if lazy else None, _frozen(options)
         return self
@@ -158,7 +163,7 @@ class KernelEstimator(BaseEstimator):
     def _run(self) -> Run:
         """A pickle holds no model, so the first use after loading surveys the rows again."""
         options, names = self._fitted_options(), self._targets.names
-        run, _ = self._train(self._lazy, self._held, options, names, self._factors)
+        run, *_ = self._train(self._lazy, self._held, options, names, self._factors)
         if self._digest is not None and _digest(run.source) != self._digest:
             raise InputError("The training rows differ from those that `fit` read. Fit again.")
         return run
@@ -200,6 +205,45 @@ class KernelEstimator(BaseEstimator):
         shown = Presentation.of_all(options, self._run.model.variables, self._targets.names)
         return self._answer(X, options, answers.ResultFrame(shown))
 
+    def plot(
+        self, along: Any = None, *, target: str | None = None, ax: "Axes | None" = None
+    ) -> "Axes":
+        """Draw the fit with its band along one column, or as a map over two, and return the axes.
+
+        Other columns are held at a typical point. By default it takes the two features that
+        matter most, or else one. `target` picks one of several, or `coefficient_<regressor>`.
+        """
+        from dasknw.report.plot import plot
+
+        options = self._fitted_options()
+        names = [str(name) for name in listed(self._columns.spell(along))]
+        if target is not None:
+            own = dict(zip(self._targets.names, options.target, strict=True))
+            target = own.get(target := str(self._targets.spell(target)), target)
+        with self._executor(False) as executor:
+            return plot(self._run_on(executor), options, names, target, ax)
+
+    def report(self, path: str | os.PathLike[str], storage_options: Any = None) -> None:
+        """Write the self-contained HTML page that a job's `report` writes, to a path or URL."""
+        from dasknw.batch.record import as_json, describe_fit, describe_options
+        from dasknw.report import file
+        from dasknw.report.page import render
+        from dasknw.report.slices import slices
+        from dasknw.storage.filesystems import is_local, local_path
+
+        options, job = (
+            self._fitted_options(),
+            Job(report=os.fspath(path), storage_options=storage_options),
+        )
+        job.require("report")
+        url = local_path(url, "") if is_local(url := str(job.report)) else url
+        file.check_place(url, job.storage_options)
+        with self._executor(False) as executor:
+            drawn = slices(self._run_on(executor), options)
+        facts = describe_fit(self._run.model, options) | {"tuning": self._tuning}
+        facts["options"] = describe_options(job.model_copy(update=dict(options)))
+        file.write(url, job.storage_options, render(type(self).__name__, as_json(facts), drawn))
+
     def _options(self, columns: Names, target: list[str], weight: str | None) -> Regression:
         given = self._given(_REGRESSION_DEFAULTS)
         for name in _NAMING if columns.labels not in (None, columns.names) else ():
@@ -218,9 +262,12 @@ class KernelEstimator(BaseEstimator):
         options: Regression,
         targets: list[str],
         factors: Factors | None = None,
-    ) -> tuple[Run, Regression]:
-        """`factors` are those of a robust fit, if they are known already."""
-        widths = options.bandwidth
+    ) -> tuple[Run, Regression, dict[str, Any] | None]:
+        """Return the run, its resolved options, and how any were chosen.
+
+        `factors` are those of a robust fit, if they are known already.
+        """
+        widths, tuning = options.bandwidth, None
         given = (
             len(widths) >= len(options.features) if isinstance(widths, dict) else widths != "auto"
         )
@@ -239,12 +286,14 @@ class KernelEstimator(BaseEstimator):
                 Presentation.of_all(options, Variables(options, source.schema), targets)
             run = survey(source, options, executor)
             if run.model.needs_tuning(options):
+                from dasknw.batch.record import as_json
                 from dasknw.tuning.search import tune_options
 
-                options = tune_options(run, options).options
+                choice = vars(tune_options(run, options)).copy()
+                options, tuning = choice.pop("options"), as_json(choice)
                 run = settled(run, options)
             run = robustly(run, options) if factors is None else with_factors(run, factors)
-        return Run(run.model, run.source, Executor()), options
+        return Run(run.model, run.source, Executor()), options, tuning
 
     def _with_target(self, source: Source, options: Regression, executor: Executor) -> Source:
         """Return the training rows, with a schema that says how this estimator reads `y`."""
@@ -263,13 +312,16 @@ class KernelEstimator(BaseEstimator):
         small = rows < LEAST_ROWS and rows * queries.rows < SMALL_PAIRS
         quiet = small or self._lazy or queries.rows < _SHOWN_QUERIES
         with _progress(quiet), self._executor(small) as executor:
-            if self._lazy:
-                from dasknw.executors.lazy import Lazy
-
-                executor = Lazy(executor)
-            run = Run(self._run.model, self._run.source, executor)
+            run = self._run_on(executor)
             result = self._server.predict(run, options, queries, form.shown.needed)
         return form.build(result, getattr(X, "index", None))
+
+    def _run_on(self, executor: Executor) -> Run:
+        if self._lazy:
+            from dasknw.executors.lazy import Lazy
+
+            executor = Lazy(executor)
+        return Run(self._run.model, self._run.source, executor)
 
     def _fitted_options(self) -> Regression:
         if not hasattr(self, "options_"):
@@ -318,6 +370,7 @@ class KernelEstimator(BaseEstimator):
             self._held = {name: unpacked(column) for name, column in state["_held"].items()}
             self._columns, self._targets = Names(*state["_columns"]), Names(*state["_targets"])
             self._factors = state.get("_factors", {})
+            self._tuning = state.get("_tuning")
             self._functions = _frozen(self.options_) | state["_functions"]
 
     def __sklearn_tags__(self) -> Tags:

@@ -48,4 +48,5 @@ def with_columns(fit: Fit, found: Quantities, residuals: np.ndarray) -> Quantiti
     for lower, higher in pairwise(values):
         np.maximum(lower, higher, out=higher)
     values = values + found["prediction"] if fit.signature.has_slopes else values
+    values = np.where(np.c_[fit.probabilities], values.clip(0, 1), values)
     return found | dict(zip(names, values, strict=True))

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dasknw.model import kernels
+from dasknw.model.families import negligible
 from dasknw.model.metrics import Euclidean
 from dasknw.model.variables import Variables
 from dasknw.options import Regression
@@ -34,7 +35,8 @@ def within_reach(
         or (options.degree and math.inf in bandwidths.values())
     ):
         return chunks
-    share, asked = _NOTHING * bool(options.tol), queries.chunks(max(queries.rows, 1))
+    share = negligible(options, _NOTHING * bool(options.tol))
+    asked = queries.chunks(max(queries.rows, 1))
     if not asked:
         return chunks
     nearest, farthest = np.zeros(len(chunks)), np.zeros(len(chunks))

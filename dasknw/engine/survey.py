@@ -110,8 +110,8 @@ def settled(run: Run, tuned: Regression) -> Run:
 
 def _speaks_for_all(near: TrainingStatistics | None, options: Regression) -> bool:
     """Say whether rows out of reach can stay unread. They might show a target not to be binary."""
-    clips = options.degree or options.regressors
-    return near is not None and not near.skipped and not (clips and any(near.binary))
+    matters = options.degree or options.regressors or options.interval
+    return near is not None and not near.skipped and not (matters and any(near.binary))
 
 
 def _checked(found: TrainingStatistics | None, variables: Variables) -> TrainingStatistics:

@@ -34,6 +34,8 @@ def histogram(counts: Sequence[int]) -> Figure:
     expected = sum(counts) * step * np.array([*map(NormalDist().pdf, z)])
     axes.plot(z, expected, color=GREY, lw=2, label="normal noise")
     axes.set(yscale="log", ylim=(0.5, 2 * max(*counts, *expected)), ylabel="rows")
+    axes.yaxis.set_major_formatter("{x:,.0f}")  # the default is TeX, which charts do not parse
+    axes.minorticks_off()
     axes.set_xlabel("residual, in deviations of the noise (the end bars hold all beyond 8)")
     axes.legend()
     return figure

@@ -60,9 +60,9 @@ class _Sink:
             [],
         )
         names = *targets, *options.by, options.weight, *map(factor_column, weighed)
-        step, end = max(READ_ROWS, 4 * self.encoder.encoding.most_labels), 0
+        end = 0
         for chunk in chunks:
-            for batch in chunk.read(list(dict.fromkeys(filter(None, names))), step):
+            for batch in chunk.read(list(dict.fromkeys(filter(None, names))), READ_ROWS):
                 self._fill(found, slice(end, end := end + len(batch[targets[0]])), batch, result)
             found.ends.append(end)
         return _held(self.spill, index, found)

@@ -268,17 +268,14 @@ def test_uncertified_queries_read_a_few_leaves_and_no_old_file(tmp_path, monkeyp
     for day, rows in enumerate(days):
         rows["shop"] = rng.choice(["a", "b"], len(rows))
         rows["wild"] = np.where(abs(rows.x - 0.5) < 0.0005, 9.97e36, rows.y)
-        rows.to_parquet(tmp_path / f"train/{day}.parquet")
+        notes = [rng.bytes(400) for _ in rows.index]  # which leave the summaries room
+        rows.assign(notes=notes).to_parquet(tmp_path / f"train/{day}.parquet")
     job = {name: str(tmp_path / name) for name in ("train", "query", "output", "cache")}
     pd.DataFrame({"x": [0.3], "shop": "a"}).to_parquet(job["query"])
     dasknw.score(**job, **model, route="cells")
 
     spans, load = [], store.Cache.load_bytes
     monkeypatch.setattr(store.Cache, "load_bytes", lambda *a: spans.extend(a[2]) or load(*a))
-    # Summaries that had no room on the first night are made on the second.
-    dasknw.score(**job, **model, route="cells")
-    monkeypatch.setattr("dasknw.engine.reuse._SCORING_SHARE", 100)
-    dasknw.score(**job, **model, route="cells")
     query = pd.DataFrame({"x": [-0.05, 1.03, 0.55, 0.3, 0.2], "shop": list("abbac")})
     query.loc[4, "x"] = 0.2 if "degree" in model else 40
     query.to_parquet(job["query"])

@@ -102,7 +102,15 @@ class Cells(SummaryRoute):
 
     @cached_property
     def encoder(self) -> Encoder:
-        return self.fit.encoder.unembedded()
+        """If every weight is 1, the channels of w² repeat those of w, and are left out."""
+        encoder = self.fit.encoder.unembedded()
+        weights = encoder.variables.weight, encoder.variables.exposure, encoder.factor
+        if any(weights) or encoder.variables.recency or self.fit.options.regressors:
+            return encoder
+        channels = tuple(
+            sorted({channel._replace(weights=1) for channel in encoder.layout.channels})
+        )
+        return replace(encoder, layout=replace(encoder.layout, channels=channels))
 
     @property
     def summary_key(self) -> Hashable:
@@ -119,12 +127,15 @@ class Cells(SummaryRoute):
         return Summariser(like, self.cells, region)
 
     def prepared(self, summary: Summary) -> Locals:
-        return Locals(self.fit, summary, self.prepared_bytes)
+        return Locals(
+            self.fit, summary.with_channels(self.fit.layout.channels), self.prepared_bytes
+        )
 
     def evaluate(self, summary: Summary | Locals, queries: Queries, slab: int) -> Sums:
         if isinstance(summary, Locals):
             sums = summary.sums(queries)
         else:
+            summary = summary.with_channels(self.fit.layout.channels)
             sums = evaluation.sums_from(self.fit, summary, queries, slab, self.slabs)
         return replace(sums, routes=frozenset([self.name]))
 

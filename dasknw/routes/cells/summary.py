@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dasknw.model.signature import RowLayout
+from dasknw.model.terms import Channel
 from dasknw.routes.cells import charts
 from dasknw.routes.cells.grid import FARTHEST_CELL, LEAST_ROWS, Grid
 from dasknw.routes.cells.moments import TILE, add_moments, tile_rows
@@ -65,6 +66,19 @@ class Summary:
         keys = np.empty((0, len(charts.key_widths(layout, grid))))
         moments = np.empty((0, len(layout.channels) * grid.size))
         return cls(layout, grid, decay, keys, moments, np.empty((layout.width, 0)))
+
+    def with_channels(self, channels: tuple[Channel, ...]) -> "Summary":
+        """Return it with these channels. One that it lacks is taken from its twin in w."""
+        if channels == (own := self.layout.channels):
+            return self
+        twins = np.array([own.index(channel._replace(weights=1)) for channel in channels])
+        moments = self.moments.reshape(-1, len(own), self.grid.size).take(twins, axis=1)
+        return replace(
+            self,
+            layout=replace(self.layout, channels=channels),
+            moments=moments.reshape(len(self.keys), len(twins) * self.grid.size),
+            loose=self.loose[[*range(self.layout.keys), *self.layout.keys + twins]],
+        )
 
     def recoded(self, recoding: dict[int, np.ndarray]) -> "Summary":
         """Return it with other codes for its labels: a table for each of some columns of rows."""

@@ -80,10 +80,6 @@ class Encoding:
         return stamp == self.stamp or stamp == self._stamp(stamp[0])
 
     @property
-    def most_labels(self) -> int:
-        return max(map(len, self._tables), default=0)
-
-    @property
     def _tables(self) -> list[pa.Array]:
         return [*self.labels.values(), *([] if self.groups is None else [self.groups])]
 

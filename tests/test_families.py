@@ -291,3 +291,21 @@ def test_robust_is_refused_for_a_probability():
         model.fit(train[["x"]], train.y)
     assert not model.fit(train[["x"]], 0 * train.y).predict(train[["x"]]).any()
     assert model.set_params(family="gaussian").fit(train[["x"]], train.y).options_.robust
+
+
+def test_a_probability_has_quantiles_in_range():
+    train = counts(300).eval("y = 1 * (z < x)")
+    model = dasknw.KernelRegressor(0.1, degree=1, quantiles=[0.01, 0.99]).fit(train[["x"]], train.y)
+    found = model.predict_frame(QUERY[["x"]]).filter(like="quantile").to_numpy()
+    assert (found.min(), found.max()) == (0, 1)
+
+
+def test_a_far_file_shows_that_a_target_is_no_probability(tmp_path):
+    near = counts(200).eval("y = 1 * (z < 0.05)")
+    (tmp_path / "train").mkdir()
+    near.to_parquet(tmp_path / "train" / "near.parquet")
+    (far := near.assign(x=near.x + 100, y=7)).to_parquet(tmp_path / "train" / "far.parquet")
+    options = {"target": "y", "features": ["x"], "bandwidth": 0.06, "interval": 0.9}
+    dasknw.score(train=tmp_path / "train", query=QUERY, output=tmp_path / "out", **options)
+    expected = score("direct", pd.concat([near, far]), QUERY, **options)
+    assert_allclose(dasknw.read(tmp_path / "out").upper, expected.upper, 0, 1e-5)

@@ -28,12 +28,14 @@ def predicted(x: np.ndarray, y: np.ndarray, queries: np.ndarray, **options: Any)
 
 
 def tails(size: Size) -> Iterator[Row]:
-    """Bandwidths are tuned for the mean. The noise is least in the first third of the rows."""
+    """Windows are tuned. The noise is least in the first third of the rows."""
     for rows, features, options in (
         (20_000, 1, {}),
         (20_000, 1, {"degree": 1}),
+        (20_000, 2, {}),
         (20_000, 2, {"degree": 1}),
         (200_000, 2, {"degree": 1}),
+        (20_000, 2, UNIFORM | {"neighbors": "auto"}),
         (20_000, 2, UNIFORM | {"neighbors": 200}),
         (20_000, 2, UNIFORM | {"neighbors": 200, "degree": 1}),
     ):

@@ -180,3 +180,20 @@ def test_a_share_of_neighbours_is_scored_tuned_and_diagnosed(files):  # noqa: F8
     assert (choice.neighbors, choice.score) == (0.2, pytest.approx(expected))
     found = dasknw.diagnose(**files(train, train) | given | {"neighbors": 0.2})
     assert found["holdout_rmse"]["kernel"] ** 2 == pytest.approx(expected, rel=1e-3)
+
+
+def test_quantiles_narrow_the_tuned_window_until_a_sharp_tail_holds():
+    def sample(seed):
+        rng = np.random.default_rng(seed)
+        x = rng.random((3000, 2))
+        return x, np.sin(4 * x).sum(axis=1) + rng.gamma(2, 0.1 + 0.4 * x[:, 0])
+
+    (x, y), (new, outcomes), levels = sample(0), sample(1), [0.1, 0.9]
+    for_mean, tuned = (dasknw.KernelRegressor(quantiles=q).fit(x, y) for q in ((), levels))
+    before, after = (
+        np.mean(outcomes < model.predict_frame(new, quantiles=levels)["quantile_0.1"])
+        for model in (for_mean, tuned)
+    )
+    assert before < 0.07
+    assert 0.08 < after < 0.12
+    assert all(tuned.bandwidth_[name] < width for name, width in for_mean.bandwidth_.items())

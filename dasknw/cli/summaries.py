@@ -80,7 +80,9 @@ def fit_rows(facts: Facts) -> dict[str, Any]:
 
 
 def table(headline: str, rows: Facts) -> str:
-    return "\n".join([headline, *(f"  {name:<10} {text}" for name, text in rows.items() if text)])
+    width = max([10, *map(len, rows)])
+    lines = (f"  {name:<{width}} {text}" for name, text in rows.items() if text)
+    return "\n".join([headline, *lines])
 
 
 def counted(counts: Mapping[str, int], form: str = "{count:,} {name}") -> str:

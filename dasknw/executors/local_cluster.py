@@ -30,7 +30,8 @@ SETTINGS = {
 }
 # Collecting garbage among freshly imported modules, and again at exit, takes half a second.
 _PRELOAD = """
-import atexit, gc
+import atexit, gc, signal
+signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the client, which closes the cluster
 gc.disable()
 import dasknw.engine.scoring
 gc.freeze()

@@ -11,6 +11,7 @@ from dasknw.engine.survey import settled
 from dasknw.model.features import DROPPED
 from dasknw.options import Regression, Width
 from dasknw.progress.meters import phase
+from dasknw.tuning.calibration import calibrated
 from dasknw.tuning.climb import climb
 from dasknw.tuning.holdout import Holdout
 from dasknw.tuning.judge import NEGLIGIBLE, Judge
@@ -63,7 +64,8 @@ def tune_options(run: Run, options: Regression, holdout: Holdout | None = None) 
 
 
 def _choice(run: Run, options: Regression, holdout: Holdout | None) -> Choice:
-    holdout = (holdout or Holdout(run, options)).sufficient()
+    fullest = holdout or Holdout(run, options)
+    holdout = fullest.sufficient()
     degrees, notices = spaces(holdout.whole, options, holdout.sample.columns), [*holdout.notices]
     space, searches = degrees[0], bool(degrees[0].axes) or len(degrees) > 1
     notices += [f"The feature {f.name!r} is constant, so it is ignored." for f in space.constant]
@@ -71,6 +73,7 @@ def _choice(run: Run, options: Regression, holdout: Holdout | None) -> Choice:
     if searches and len(holdout.sample) > 2 and holdout.whole.model.training.spread.deviation.any():
         judge, point, _ = climb(degrees, holdout)
         notices += _findings(judge, point)
+        point = calibrated(judge.space, point, fullest)
     elif searches:
         notices.append("The target varies too little to tune on, so a rule of thumb was used.")
 

@@ -50,6 +50,17 @@ def test_errors_are_the_true_spread_under_any_weights(noise):
     assert_allclose(errors, by_place[["prediction", "gradient_x"]].std(), rtol=0.12)
 
 
+@pytest.mark.parametrize("counts", [False, True])
+def test_errors_at_degree_2_allow_for_exposures_that_vary_across_the_window(counts):
+    rng, train, query = trials(400, [0.1, 0.5])
+    train["w"] = np.exp(8 * train.x)
+    train["y"] = rng.poisson(2 * train.w) / (1 if counts else train.w)
+    options = {"family": "poisson", "exposure": "w"} if counts else {"weight": "w"}
+    result = support.score("pruned", train, query, bandwidth=0.15, degree=2, **JOB, **options)
+    by_place = result.groupby(query.x)
+    assert_allclose(by_place.std_error.mean(), by_place.prediction.std(), rtol=0.15)
+
+
 @pytest.mark.parametrize("degree", [0, 1])
 def test_a_probability_has_bounds_in_range_that_cover(degree):
     def chance(x):

@@ -114,6 +114,15 @@ def test_very_wide_windows_are_sampled(searched):
     assert sum(searched) < 0.1 * len(query)
 
 
+def test_few_heavy_rows_are_exact_however_often_a_sample_draws_them(searched):
+    train, query = table(150_000).assign(w=1.0), table(500, 1).assign(t=100)
+    train.loc[:899, ["t", "w"]], query.loc[:19, "t"] = (-1, 10**6), 0
+    options = PLAIN | {"features": ["a"], "bandwidth": 2, "past_only": "t", "weight": "w"}
+    options["kernel"] = "epanechnikov"
+    result = support.score("auto", train, query, quantiles=LEVELS, **options)
+    assert_exact(result[:20], train[:900], query[:20], **options)
+
+
 def test_a_sample_that_is_too_rough_is_not_used(searched, monkeypatch):
     monkeypatch.setitem(thinning._SIZES, 1, (2500, 3))
     train, query = table(40_000), table(300, 1)

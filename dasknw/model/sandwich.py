@@ -17,15 +17,18 @@ from dasknw.model.terms import SQUARED_WEIGHT, Monomial, Term
 
 _NO_FREEDOM = 1e-9  # a smaller share of the mass left for residuals is lost in rounding
 _MOST_EXPANDED = 6  # terms in the basis, which then takes 203 sums for the sandwich
+_MOST_WEIGHTED = 15  # which take 775 sums at degree 2, and 3,860 at degree 1
 
 
-def expands(signature: KernelSignature) -> bool:
-    """Say whether each row keeps its own e². Otherwise the window's are pooled, weighted by W²."""
-    return signature.degree < 2 and len(signature.basis(signature.degree)) <= _MOST_EXPANDED
+def terms(signature: KernelSignature, weighted: bool = False) -> Iterator[Term]:
+    """List the sums that give each row its own e², or else pool the window's, weighted by W².
 
-
-def terms(signature: KernelSignature) -> Iterator[Term]:
-    layout, factors = signature.layout, 4 if expands(signature) else 2
+    Noise often follows sample weights, which may vary a hundredfold across one window. Pooling
+    would then be far off, so `weighted` rows are worth many more sums.
+    """
+    layout, size = signature.layout, len(signature.basis(signature.degree))
+    cheap = signature.degree < 2 and size <= _MOST_EXPANDED
+    factors = 4 if cheap or (weighted and size <= _MOST_WEIGHTED) else 2
     yield from map(Term, layout.of_targets(2))
     for power in range(3):
         channels = layout.of_targets(power, weights=2) if power else [SQUARED_WEIGHT]
@@ -68,10 +71,17 @@ class Sandwich:
 
     def error(self, influence: np.ndarray) -> np.ndarray:
         """Return the standard error of the combination with this influence."""
-        if len(self._basis) == 1 or not expands(self.local.fit.signature):
+        if len(self._basis) == 1 or not self._expanded:
             return self.pooled_error(self.gain(influence))
         parts = (influence[i] * influence[j] * each for (i, j), each in self._meat.items())
         return self.spread(sum(parts, np.zeros(1)))
+
+    @cached_property
+    def _expanded(self) -> bool:
+        """Whether the sums go up to fourth powers of the fit's terms."""
+        signature = self.local.fit.signature
+        highest = signature.basis(signature.degree)[-1]
+        return Term(SQUARED_WEIGHT, tuple(sorted(4 * highest))) in signature.positions
 
     @cached_property
     def _pooled(self) -> np.ndarray:

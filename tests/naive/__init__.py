@@ -378,7 +378,7 @@ class Regression:
         )
         decays = any(amount(each) < np.inf for each in self.half_life.values())
         labelled = bool(self.labels or self.ordinal or decays)
-        return bands.Window(fit, weights, curved, finite.sum(), labelled)
+        return bands.Window(fit, weights, curved, finite.sum(), labelled, bool(self.weight))
 
     def group(self, row):
         same = [self.x[name] == row[name] for name in self.by]

@@ -19,6 +19,7 @@ class Window:
     curved: np.ndarray | None  # the offsets along which a quadratic estimates the bias, if any do
     smooths: int  # how many continuous columns have a finite bandwidth
     labelled: bool  # categories or a half-life weigh the rows
+    weighted: bool = False  # the rows have sample weights
     clusters: np.ndarray | None = None
 
     def __post_init__(self):
@@ -45,7 +46,8 @@ class Window:
         return np.linalg.norm(np.bincount(self.clusters, shares * self.fit.residuals)) * factor**0.5
 
     def independent_error(self, shares):
-        if max(self.fit.powers) == 2 or len(self.fit.powers) > 6:
+        most = 15 if self.weighted else 6 * (max(self.fit.powers) < 2)
+        if len(self.fit.powers) > most:
             return self.pooled_error(shares)
         return np.linalg.norm(shares * self.fit.residuals) / np.sqrt(self.left)
 

@@ -3,17 +3,19 @@
 from dasknw.model.statistics.base import Statistic
 from dasknw.model.statistics.coefficients import Coefficients
 from dasknw.model.statistics.gradient import Gradient
-from dasknw.model.statistics.interval import Interval
+from dasknw.model.statistics.interval import Interval, WeightedInterval
 from dasknw.model.statistics.prediction import Prediction
 from dasknw.model.statistics.quantiles import Quantiles
 from dasknw.options import Regression
 
 # In the order of their result columns.
 STATISTICS = (Prediction(), Interval(), Quantiles(), Gradient(), Coefficients())
+_WEIGHTED = WeightedInterval()
 
 
 def wanted_by(options: Regression) -> tuple[Statistic, ...]:
-    return tuple(each for each in STATISTICS if not each.option or getattr(options, each.option))
+    wanted = (each for each in STATISTICS if not each.option or getattr(options, each.option))
+    return tuple(_WEIGHTED if options.weight and type(s) is Interval else s for s in wanted)
 
 
 def predictions_only(options: Regression) -> Regression:

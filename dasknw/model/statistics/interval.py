@@ -45,12 +45,13 @@ _BAND = [f"band {field}" for field in Band._fields]
 
 class Interval(Statistic):
     option = "interval"
+    weighted = False
 
     def columns(self, options: Regression, variables: Variables) -> dict[str, Holds]:
         return {"n_effective": Holds.NUMBER} | dict.fromkeys(_SPREADS, Holds.TARGET)
 
     def terms(self, signature: KernelSignature) -> Iterator[Term]:
-        yield from sandwich.terms(signature)
+        yield from sandwich.terms(signature, self.weighted)
         yield from bias.terms(signature)
 
     def carried(self, fit: Fit) -> list[str]:
@@ -103,6 +104,12 @@ class Interval(Statistic):
             shares = lower, upper, np.heaviside(lower - 1 + tail, 1), np.heaviside(upper - tail, 0)
             ends = list(np.where(np.c_[fit.probabilities], shares, ends))
         return dict(zip(_SPREADS[2:], ends, strict=True))
+
+
+class WeightedInterval(Interval):
+    """For rows with sample weights, on which their noise may depend."""
+
+    weighted = True
 
 
 def error_names(fit: Fit) -> list[str]:

@@ -14,7 +14,7 @@ from dasknw.model.local_fit import LocalFit
 from dasknw.model.sandwich import Sandwich
 from dasknw.model.signature import KernelSignature
 from dasknw.model.statistics.base import Quantities, Statistic
-from dasknw.model.statistics.interval import Band, Interval, wilson
+from dasknw.model.statistics.interval import Band, Interval, WeightedInterval, wilson
 from dasknw.model.student import half_width
 from dasknw.model.terms import SQUARED_WEIGHT, Channel, Term
 
@@ -22,10 +22,10 @@ _OWN_VARIANCE = Term(Channel(weights=2, per_exposure=True))  # Σ W² E; on the 
 
 
 def for_counts(statistics: tuple[Statistic, ...]) -> tuple[Statistic, ...]:
-    return tuple(RateInterval() if type(each) is Interval else each for each in statistics)
+    return tuple(RateInterval() if isinstance(each, Interval) else each for each in statistics)
 
 
-class RateInterval(Interval):
+class RateInterval(WeightedInterval):
     """With a `link`, the prediction, `std_error` and the `Band` are on its scale."""
 
     def terms(self, signature: KernelSignature) -> Iterator[Term]:

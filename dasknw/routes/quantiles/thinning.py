@@ -24,6 +24,7 @@ _STANDARD_ERROR = (2e-3 - _SKIPPED) / 5  # at most, in level
 _MASS_ERROR = 2e-3  # a sample that misses more of a query's mass has missed some heavy row
 _REPLICATES = 128  # sets of runs whose differences estimate a variance
 _TAG = 2 * _REPLICATES - 1  # a weight's last bits say which set drew the row, and in which draw
+_FIRST = _TAG + 1  # the next bit marks one draw of each row, as a heavy one is drawn many times
 _STRATA = 24  # that share a plane, whose slope one stratum alone would give too roughly
 MOST_DRAWN = 2 * MOST_ROWS  # in a window. Their tree is small, which leaves room
 # By the number of axes: the drawn rows that a window needs, and how many of them share a stratum.
@@ -57,10 +58,12 @@ class Thinning:
             ranked = members[np.argsort(y[members])]
             ends, runs = np.cumsum(rows[ranked, keys]), -(-len(ranked) // (2 * self.stride))
             marks = (np.arange(runs)[:, None] + random.random((runs, 2))) * (ends[-1] / runs)
-            chosen = rows[ranked[np.searchsorted(ends, marks.ravel()).clip(max=len(ends) - 1)]]
+            places = np.searchsorted(ends, marks.ravel()).clip(max=len(ends) - 1)
+            chosen = rows[ranked[places]]
             tags = 2 * random.integers(_REPLICATES) + np.arange(2 * runs) & _TAG
+            tags[np.unique(places, return_index=True)[1]] |= _FIRST
             weight = np.float64(ends[-1] / (2 * runs)).view(np.int64)
-            chosen[:, keys] = (weight & ~_TAG | tags).view(float)
+            chosen[:, keys] = (weight & ~(_FIRST | _TAG) | tags).view(float)
             drawn.append(chosen)
         return np.concatenate(drawn)
 
@@ -113,12 +116,14 @@ def _standard_errors(
         for tag in range(_TAG + 1):
             for side in range(sides + 1):
                 sums[tag, side] = 0
+        distinct = 0
         for pair in range(np.uint64(start), np.uint64(stop)):
             value, side = run.values[0, pair], 0
             for index in range(len(levels)):
                 side += np.int64(value >= found[query, index]) + (value > found[query, index])
-            tag = words[np.uint64(run.members[pair]), column] & _TAG
-            sums[np.uint64(tag), np.uint64(side)] += run.weights[pair]
+            word = words[np.uint64(run.members[pair]), column]
+            sums[np.uint64(word & _TAG), np.uint64(side)] += run.weights[pair]
+            distinct += (word & _FIRST) > 0
         mass = worst = 0.0
         for tag in range(_TAG + 1):
             for side in range(sides):
@@ -135,5 +140,5 @@ def _standard_errors(
                 )
                 variance += (below - share * whole) ** 2
             worst = max(worst, variance)
-        if abs(mass - 1) <= _MASS_ERROR:
+        if abs(mass - 1) <= _MASS_ERROR and distinct > FEW_ROWS:  # fewer need exact answers
             out[query] = np.sqrt(worst)

@@ -10,6 +10,8 @@ import pandas as pd
 import s3fs  # noqa: F401 (the s3 extra)
 
 import dasknw
+from dasknw.executors.connect import open_executor
+from dasknw.options import Cluster
 
 x, noise = np.random.default_rng(0).random((2, 400))
 rows = pd.DataFrame({"x": x, "y": np.sin(6 * x) + noise / 10})
@@ -38,4 +40,9 @@ with tempfile.TemporaryDirectory() as folder:
     files = {"train": data, "query": data, "output": output, "cache": f"{folder}/cache"}
     dasknw.score(**files, target="y", features=["x"], workers=1, **options)
     np.testing.assert_allclose(dasknw.read(output)["prediction"], expected, atol=1e-6)
+
+# The shuffle is built from parts of Dask that are not public.
+with open_executor(Cluster(workers=1)) as executor:
+    exchange = executor.shuffle(lambda n: ({n % 2: n}, None), [(n,) for n in range(5)], 2, "")
+    assert executor.gather([executor.submit(lambda sent: sent.receive(0), exchange)]) == [[0, 2, 4]]
 print("The estimator, Dask collections and a local cluster give the formula's values.")

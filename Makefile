@@ -35,10 +35,12 @@ install-benchmarks: .venv/installed-benchmarks
 
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/uv
 	$(INSTALL) -e .
+	$(BIN)/python -m compileall -q dasknw
 	@touch $@
 
 .venv/installed-%: pyproject.toml constraints.txt | $(BIN)/uv
 	$(INSTALL) -e ".[$*]"
+	$(BIN)/python -m compileall -q dasknw
 	@touch $@
 
 $(BIN)/uv:

@@ -16,6 +16,8 @@ os.environ.update(
     AWS_DEFAULT_REGION="us-east-1",
     AWS_EC2_METADATA_DISABLED="true",
 )
+# The reference's small matrices gain nothing from threads, which would spin on other tests' cores.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 
 def pytest_collection_finish():

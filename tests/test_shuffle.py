@@ -23,6 +23,7 @@ from dasknw.model.columns import concatenated
 from dasknw.model.results import Presentation
 from dasknw.options import Cluster
 from dasknw.routes.partition import Partitioning
+from dasknw.sources.parquet.chunks import ParquetChunk
 
 PLANE = {"features": ["a", "b"], "target": "y"}
 
@@ -118,18 +119,22 @@ def test_queries_at_one_place_are_shared_out(monkeypatch):
 def test_the_planner_shuffles_a_table_that_outgrows_memory_and_reads_it_a_few_times(
     tmp_path, monkeypatch
 ):
-    from dasknw.sources.parquet.chunks import ParquetChunk
-
     train, options = table(6000), PLANE | {"bandwidth": 0.3, "by": ["shop"]}
     folder, reads, read = support.write_parts(train, tmp_path / "rows", 3), [], ParquetChunk.read
     monkeypatch.setattr(base, "THREAD_BYTES", 400_000)
     monkeypatch.setattr(planning, "_SHUFFLE_NANOSECONDS", 0)
-    monkeypatch.setattr(ParquetChunk, "read", lambda c, *a: reads.append(c.rows) or read(c, *a))
+
+    def counted(chunk, *arguments):
+        for batch in read(chunk, *arguments):
+            reads.append(len(batch["a"]))
+            yield batch
+
+    monkeypatch.setattr(ParquetChunk, "read", counted)
     record = dasknw.score(train=folder, query=folder, output=str(tmp_path / "out"), **options)
     result = pd.read_parquet(tmp_path / "out")
     assert record["plan"]["partitions"] > 1
     assert record["plan"]["blocks"] > 10
-    assert sum(reads) < 8 * len(train)
+    assert sum(reads) < 6 * len(train)  # a survey, and a sample and a shuffle of both sides
     pd.testing.assert_frame_equal(result[train.columns], train)
     some = result.iloc[::20]
     support.assert_promise_kept(some.drop(columns=train.columns), train, some, **options)

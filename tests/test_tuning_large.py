@@ -91,7 +91,7 @@ def test_detail_that_only_all_rows_can_show_is_found():
 
 
 def test_a_huge_table_is_read_a_few_times(small_memory, monkeypatch):
-    monkeypatch.setattr(climb, "_HUGE_ROWS", 0)
+    monkeypatch.setattr(climb, "HUGE_ROWS", 0)
     reads, marked = [], holdout.Holdout.predict
 
     def counted(self, *args, **settings):

@@ -126,7 +126,7 @@ def test_the_planner_shuffles_a_table_that_outgrows_memory_and_reads_it_a_few_ti
 
     def counted(chunk, *arguments):
         for batch in read(chunk, *arguments):
-            reads.append(len(batch["a"]))
+            reads.append(len(next(iter(batch.values()))))
             yield batch
 
     monkeypatch.setattr(ParquetChunk, "read", counted)
@@ -134,7 +134,8 @@ def test_the_planner_shuffles_a_table_that_outgrows_memory_and_reads_it_a_few_ti
     result = pd.read_parquet(tmp_path / "out")
     assert record["plan"]["partitions"] > 1
     assert record["plan"]["blocks"] > 10
-    assert sum(reads) < 6 * len(train)  # a survey, and a sample and a shuffle of both sides
+    # Rows and queries are each surveyed, sampled and shuffled, and the planner reads a few.
+    assert sum(reads) < 7 * len(train)
     pd.testing.assert_frame_equal(result[train.columns], train)
     some = result.iloc[::20]
     support.assert_promise_kept(some.drop(columns=train.columns), train, some, **options)

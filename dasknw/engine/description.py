@@ -60,7 +60,7 @@ def working_bytes(plan: Plan) -> int:
     """Return the most memory that a pass will add to any one process."""
     run, threads = plan.run, plan.run.executor.threads_each
     if plan.partitioning:
-        return int(0.6 * threads * run.executor.memory)
+        return int(0.8 * threads * run.executor.memory)
     summaries = [route for route in plan.routes if isinstance(route, SummaryRoute)]
     region = max((route.summary_bytes / route.regions for route in summaries), default=0)
     kept = plan.summary_bytes * plan.keeps_summaries * threads / run.executor.threads

@@ -160,13 +160,13 @@ def plan_for(
 def _partitioning(plan: Plan, work: Workload) -> Partitioning | None:
     """Return the partitioning that a shuffle would use, if it would cost less than the plan."""
     widths = sum(route.fit.layout.width for route in plan.routes)
-    # A partition's index must fit in a quarter of a thread's memory.
-    capacity = min(work.memory // (32 * (5 * widths + 4)), CHUNK_ROWS)
+    # A partition's index must fit in a sixth of a thread's memory.
+    capacity = min(work.memory // (48 * (5 * widths + 4)), CHUNK_ROWS)
     if work.rows <= capacity:
         return None
     found, cost = partitioning(work, capacity), sum(route.cost for route in plan.routes)
     moved = found.copies * work.rows + 2 * work.queries
-    shuffling = _SHUFFLE_NANOSECONDS + moved * (40 + 5 * READ_NANOSECONDS * work.fit.layout.width)
+    shuffling = _SHUFFLE_NANOSECONDS + moved * (100 + 5 * READ_NANOSECONDS * work.fit.layout.width)
     found = found._replace(cost=len(plan.routes) * found.cost + shuffling + found.strays * cost)
     # A shuffle leaves nothing in the cache.
     return found if found.cost < cost / (8 if work.cached else 1.2) else None

@@ -97,7 +97,7 @@ def shuffled(plan: Plan, sink: Sink, fetch: bool, meter: Meter | None) -> list[O
     ):
         expect(stage, tasks)
     fits = [_measuring(route.fit) for route in plan.routes]
-    job = executor.share(_Job(run.model, fits, partitions, blocks, executor.memory // 2))
+    job = executor.share(_Job(run.model, fits, partitions, blocks, executor.memory // 3))
     senders = [(job, _ROWS, run.source.send(share, executor)) for share in shares]
     asked = [plan.queries.send(chunks, executor) for chunks in plan.blocks]
     senders += [(job, block, chunks) for block, chunks in enumerate(asked)]

@@ -29,7 +29,9 @@ class Sent(NamedTuple):
     def receive(self, partition: int) -> list[Any]:
         """On any worker but the one that holds the shards, this moves the task there."""
         shards = pa.array(_shuffle.shuffle_unpack(self.name, partition, self.run)["shard"])
-        return [pickle.loads(shard.as_buffer()) for shard in shards]
+        shards = [pickle.loads(shard.as_buffer()) for shard in shards]
+        pa.default_memory_pool().release_unused()  # NumPy, which works next, cannot reuse it
+        return shards
 
 
 def barrier_task(name: Any, partitions: int, function: Callable[..., Any], *args: Any) -> Any:
@@ -46,7 +48,10 @@ def send(name: Any, sender: int, function: Sender, *args: Any) -> tuple[int, Any
     if limit := get_worker().memory_manager.memory_limit:
         for buffer in plugin.memory_limiter_comms, plugin.memory_limiter_disk:
             buffer.limit = min(buffer.limit, limit // _BUFFER_SHARE)
-    return _explained(_shuffle.shuffle_transfer, frame, name, sender), note
+    run = _explained(_shuffle.shuffle_transfer, frame, name, sender)
+    del frame
+    pa.default_memory_pool().release_unused()
+    return run, note
 
 
 def barrier(name: Any, *sent: tuple[int, Any]) -> Sent:

@@ -343,8 +343,10 @@ def test_pruning_multiplies_its_tiles_for_many_queries(options):
     assert_promise_kept(result[::60], train, query[::60], **options)
 
 
-@pytest.mark.parametrize("fetch", [True, False])
-def test_the_doubted_queries_of_many_blocks_share_their_passes(rng, monkeypatch, fetch):
+@pytest.mark.parametrize(("fetch", "few_rows"), [(True, False), (False, False), (True, True)])
+def test_the_doubted_queries_of_many_blocks_share_their_passes(rng, monkeypatch, fetch, few_rows):
+    """Unless the rows are few, and each block passes over them itself."""
+    monkeypatch.setattr("dasknw.engine.fused._FEW_ROWS", 100 * few_rows)
     train = pd.DataFrame(rng.random((3000, 3)), columns=["a", "b", "y"])
     query = train[:800].assign(a=np.where(np.arange(800) % 25, train.a[:800], 1.5))
     query.loc[200:239, "a"] = 0.5  # so that one block has no doubts
@@ -355,7 +357,7 @@ def test_the_doubted_queries_of_many_blocks_share_their_passes(rng, monkeypatch,
     monkeypatch.setattr(Recompute, "summed", lambda *args: passes.append(1) or summed(*args))
     outcome = execute(plan, keep, fetch)
     assert outcome.recomputed >= 30
-    assert len(passes) <= 3
+    assert len(passes) == len(plan.blocks) - 1 if few_rows else len(passes) <= 3
     predictions = np.concatenate([result["prediction"] for [result] in outcome.values])
     expected = naive.score(train, query, **options).prediction
     np.testing.assert_allclose(predictions, expected, rtol=0, atol=1e-8 * train.y.std())

@@ -2,7 +2,8 @@
 
 A few queries in most blocks fail their check, and a pass over the rows for each block would make
 the job quadratic. So such a block gives up, the doubted queries of many share one pass, and their
-blocks are then run again. That costs less than to keep their drafts.
+blocks are then run again. That costs less than to keep their drafts. Only if the rows are few
+does each block pass over them itself.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
@@ -16,7 +17,7 @@ from dasknw.engine.graph import Graph
 from dasknw.engine.plan import Plan
 from dasknw.engine.run import Run
 from dasknw.engine.stages import Recompute, Sum, stages_of
-from dasknw.engine.tasks import Partial
+from dasknw.engine.tasks import CHUNK_ROWS, Partial
 from dasknw.errors import DasknwError
 from dasknw.executors.base import Executor, Ref
 from dasknw.model.encoder import Queries
@@ -26,6 +27,7 @@ from dasknw.sources.base import Chunk, PrecutSource
 from dasknw.sources.memory import MemorySource
 
 _ROUNDS = 3  # of blocks for each thread, below which threads had better share each block
+_FEW_ROWS = 4  # for each query of a block. A pass over them costs less than running it again
 
 
 def can_fuse(plan: Plan) -> bool:
@@ -46,15 +48,19 @@ def fused(plan: Plan, sink: Sink, fetch: bool, meter: Meter | None) -> list[Outc
     # The first block is an ordinary one, which builds all that the others use.
     outcomes = delivered(plan, sink, fetch, meter, graph, 1)
     kept = executor.submit(_named, list(graph.kept), *graph.kept.values())
-    shared = executor.share(_without_rows(plan))
+    shared, source, rows = executor.share(_without_rows(plan)), plan.run.source, None
+    if source.rows <= _FEW_ROWS * plan.queries.rows / count and not plan.run.reuse:
+        rows = source.send(source.chunks(CHUNK_ROWS), executor)
     if meter:
-        first, each = 0.4 if outcomes[0].recomputed else 1, (1 - meter.done) / (count - 1)
+        first = 0.4 if outcomes[0].recomputed and rows is None else 1
+        each = (1 - meter.done) / (count - 1)
         meter.task_sizes = {"Answering": first * each, "Answering again": (1 - first) * each}
 
     def run(index: int, strict: Partial | None = None) -> Ref:
         chunks = plan.queries.send(plan.blocks[index], executor)
         stage = "Answering" if strict is None else "Answering again"
-        return executor.submit(_whole, shared, kept, sink, index, chunks, strict, stage=stage)
+        known = shared, kept, rows, sink
+        return executor.submit(_whole, *known, index, chunks, strict, stage=stage)
 
     waiting, held = dict[int, list[Queries]](), 0
     for outcome in streamed(executor, map(run, range(1, count)), window, fetch):
@@ -81,15 +87,23 @@ def _without_rows(plan: Plan) -> Plan:
 
 
 def _whole(
-    plan: Plan, kept: dict, sink: Sink, index: int, chunks: Sequence[Chunk], strict: Partial | None
+    plan: Plan,
+    kept: dict,
+    rows: Sequence[Chunk] | None,
+    sink: Sink,
+    index: int,
+    chunks: Sequence[Chunk],
+    strict: Partial | None,
 ) -> Outcome:
     """Take a block through every stage. `strict` holds the sums of its doubted queries."""
-    queries = PrecutSource(plan.queries.schema, chunks)
-    plan = replace(plan, queries=queries, blocks=[tuple(chunks)], kept=kept)
-    graph, check = Graph(plan, plan.run.executor), Recompute()
-    block = staged(
-        graph, chunks, chunks, [s for s in stages_of(plan) if not isinstance(s, Recompute)]
-    )
+    queries, run = PrecutSource(plan.queries.schema, chunks), plan.run
+    run = replace(run, source=PrecutSource(run.model.schema, rows or ()))
+    plan = replace(plan, run=run, queries=queries, blocks=[tuple(chunks)], kept=kept)
+    graph, check = Graph(plan, run.executor), Recompute()
+    stages = [stage for stage in stages_of(plan) if rows or not isinstance(stage, Recompute)]
+    block = staged(graph, chunks, chunks, stages)
+    if rows:
+        return handed(graph, sink, index, chunks, block)
     doubted = check.doubted(graph, block)
     counts = {at: len(each.rows) for at, each in enumerate(doubted) if len(each.rows)}
     if strict is None and counts:

@@ -12,6 +12,7 @@ import operator
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -136,9 +137,8 @@ def _partitions(plan: Plan) -> Partitions:
         )
         return executor.reduce(operator.add, refs)
 
-    rows, queries = map(
-        np.hstack, executor.gather([sampled(plan.run.source), sampled(plan.queries)])
-    )
+    samples = executor.gather([sampled(plan.run.source), sampled(plan.queries)])
+    rows, queries = map(np.hstack, samples)
     return Partitions.of(fit, rows, queries, step, plan.partitioning)
 
 
@@ -147,9 +147,8 @@ def _sample(fit: Fit, chunks: Sequence[Chunk], step: int, seed: int) -> list[np.
     random, names, drawn = np.random.default_rng(seed), fit.encoder.query_columns, []
     for piece in (piece for chunk in chunks for piece in chunk.read(names, READ_ROWS)):
         count = len(piece[names[0]])
-        drawn.append(
-            take(piece, random.integers(count or 1, size=random.binomial(count, 1 / step)))
-        )
+        size = random.binomial(count, 1 / step)
+        drawn.append(take(piece, random.integers(count or 1, size=size)))
     where, live = points(fit, [concatenated(drawn)] if drawn else [])
     return [where[:, live]]
 
@@ -174,10 +173,8 @@ def _solve(job: _Job, exchange: Exchange, number: int) -> tuple[dict[int, Shard]
     asked = [shard for shard in shards if shard.block != _ROWS]
     if not asked:
         return {}, _Solved(Counter())
-    queries, asked = (
-        concatenated([s.columns for s in asked]),
-        [s._replace(columns=None) for s in asked],
-    )
+    queries = concatenated([shard.columns for shard in asked])
+    asked = [shard._replace(columns=None) for shard in asked]
     held = [shard.columns for shard in shards if shard.block == _ROWS]
     rows = concatenated(held) if held else None
     del shards, held
@@ -226,12 +223,11 @@ def _settled(job: _Job, number: int, rows: Columns, queries: Columns, result: Re
     for fit in job.fits:
         clearance = job.partitions.clearance(number, fit, where)
         if (near := clearance < np.inf)[live].any():
-            mass, radius = (
-                result.get(column_name(name, fit.encoder.targets[0], fit.options), 1.0)
-                for name in ("kernel_mass", "radius")
-            )
+            named = partial(column_name, target=fit.encoder.targets[0], options=fit.options)
+            mass, radius = result[named("kernel_mass")], np.ones(1)
             if fit.neighbors:
-                radius = np.where(_holds_neighbors(fit, rows, where), radius, np.inf)
+                enough = _holds_neighbors(fit, rows, where)
+                radius = np.where(enough, result[named("radius")], np.inf)
             sure[live] &= (settled(fit, clearance, radius, mass) | ~near)[live]
     return sure
 

@@ -1,11 +1,10 @@
 """Describes a plan, for `dasknw plan` and for the record of a run."""
 
 import math
-from dataclasses import replace
 from typing import Any
 
 from dasknw.engine.blocks import count_tasks
-from dasknw.engine.fused import can_fuse
+from dasknw.engine.fused import can_fuse, count_fused
 from dasknw.engine.plan import Plan
 from dasknw.engine.shares import WRITE_NANOSECONDS
 from dasknw.routes.base import (
@@ -92,5 +91,5 @@ def _tasks(plan: Plan) -> int:
     if partitions := _partitions(plan):
         return 3 * (partitions + len(plan.blocks))
     if can_fuse(plan):
-        return count_tasks(replace(plan, blocks=plan.blocks[:1])).total() + len(plan.blocks)
+        return count_fused(plan)
     return count_tasks(plan).total()

@@ -12,10 +12,20 @@ from typing import Any
 
 import numpy as np
 
-from dasknw.engine.blocks import UNREPEATABLE, Outcome, Sink, delivered, handed, staged, streamed
+from dasknw.engine.blocks import (
+    UNREPEATABLE,
+    Outcome,
+    Sink,
+    count_tasks,
+    delivered,
+    handed,
+    staged,
+    streamed,
+)
 from dasknw.engine.graph import Graph
 from dasknw.engine.plan import Plan
 from dasknw.engine.run import Run
+from dasknw.engine.shares import TaskCounter
 from dasknw.engine.stages import Recompute, Sum, stages_of
 from dasknw.engine.tasks import CHUNK_ROWS, Partial
 from dasknw.errors import DasknwError
@@ -48,9 +58,7 @@ def fused(plan: Plan, sink: Sink, fetch: bool, meter: Meter | None) -> list[Outc
     # The first block is an ordinary one, which builds all that the others use.
     outcomes = delivered(plan, sink, fetch, meter, graph, 1)
     kept = executor.submit(_named, list(graph.kept), *graph.kept.values())
-    shared, source, rows = executor.share(_without_rows(plan)), plan.run.source, None
-    if source.rows <= _FEW_ROWS * plan.queries.rows / count and not plan.run.reuse:
-        rows = source.send(source.chunks(CHUNK_ROWS), executor)
+    shared, rows = executor.share(_without_rows(plan)), _few_rows(plan, executor)
     if meter:
         first = 0.4 if outcomes[0].recomputed and rows is None else 1
         each = (1 - meter.done) / (count - 1)
@@ -73,6 +81,20 @@ def fused(plan: Plan, sink: Sink, fetch: bool, meter: Meter | None) -> list[Outc
                 outcomes[at] = settled
             waiting, held = {}, 0
     return outcomes
+
+
+def count_fused(plan: Plan) -> int:
+    """Count the tasks, less those that doubted queries may add."""
+    _few_rows(plan, counter := TaskCounter())
+    first = count_tasks(replace(plan, blocks=plan.blocks[:1]))
+    return (first + counter.tasks).total() + len(plan.blocks)
+
+
+def _few_rows(plan: Plan, executor: Executor) -> Ref:
+    """Send all the training rows, if each block is to recompute its own queries."""
+    source, queries = plan.run.source, plan.queries.rows / len(plan.blocks)
+    few = source.rows <= _FEW_ROWS * queries and not plan.run.reuse
+    return source.send(source.chunks(CHUNK_ROWS), executor) if few else None
 
 
 def _named(keys: list[Hashable], *values: Any) -> dict[Hashable, Any]:

@@ -105,8 +105,11 @@ def wait_for_publishing(client: Forked, earlier: set) -> None:
 
 
 def shuffled_kills(victim: str, size: Size) -> Iterator[Row]:
-    """The forked clients take their workers to be tiny, so that a quick job needs a shuffle."""
-    with patch("dasknw.executors.cluster._memory_per_thread", return_value=size(64 << 20)):
+    """The forked clients take workers to be tiny and shuffles free, so a quick job has one."""
+    with (
+        patch("dasknw.executors.cluster._memory_per_thread", return_value=size(32 << 20)),
+        patch("dasknw.engine.plan._SHUFFLE_NANOSECONDS", -1e10),
+    ):
         yield from kills(victim, size, shuffles=True)
     assert json.loads((OUTPUT / "_run.json").read_text())["plan"]["partitions"]
 

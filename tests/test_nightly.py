@@ -247,7 +247,7 @@ def test_a_tuned_choice_is_kept_until_the_rows_have_changed_enough(tmp_path):
 
 
 def test_one_large_file_is_shared_out_by_its_queries(tmp_path, monkeypatch):
-    monkeypatch.setattr("dasknw.engine.plan._TASK_SECONDS", 1e-5)
+    monkeypatch.setattr("dasknw.engine.plan.TASK_SECONDS", 1e-5)
     lake = Lake(tmp_path, "direct")
     lake.rows(2000, "bd").to_parquet(tmp_path / "query.parquet")
     assert dasknw.score(**lake.options())["plan"]["blocks"] == 4

@@ -92,7 +92,7 @@ def _submitted(graph: Graph, sink: Sink, blocks: Sequence[tuple[Chunk, ...]]) ->
 
 
 def staged(graph: Graph, chunks: Sequence[Chunk], sent: Ref, stages: Sequence[Stage]) -> Block:
-    block = Block(chunks, graph.submit(_load, sent, graph.routes))
+    block = Block(chunks, graph.submit(load_queries, sent, graph.routes))
     for stage in stages:
         block = stage.submit(graph, block)
     return block
@@ -103,7 +103,7 @@ def handed(graph: Graph, sink: Sink, index: int, sent: Ref, block: Block) -> Ref
     return graph.submit(_deliver, sink, index, sent, *ready, stage="Finishing")
 
 
-def _load(chunks: Sequence[Chunk], routes: list[Route]) -> list[Queries]:
+def load_queries(chunks: Sequence[Chunk], routes: list[Route]) -> list[Queries]:
     fits = [route.fit for route in routes]
     names = list(dict.fromkeys(name for fit in fits for name in fit.encoder.query_columns))
     pieces = [piece for chunk in chunks for piece in chunk.read(names, READ_ROWS)]

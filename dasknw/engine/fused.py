@@ -103,9 +103,8 @@ def _named(keys: list[Hashable], *values: Any) -> dict[Hashable, Any]:
 
 def _without_rows(plan: Plan) -> Plan:
     nothing = MemorySource({})
-    return replace(
-        plan, run=Run(plan.run.model, nothing, Executor()), queries=nothing, kept=None, blocks=[]
-    )
+    run = Run(plan.run.model, nothing, Executor())
+    return replace(plan, run=run, queries=nothing, blocks=[], kept=None, ahead=None)
 
 
 def _whole(

@@ -13,7 +13,7 @@ import numpy as np
 
 from dasknw.engine.graph import Graph, accumulate
 from dasknw.engine.indexes import Pieces
-from dasknw.engine.plan import LEAST_SLAB
+from dasknw.engine.plan import LEAST_SLAB, TASK_SECONDS
 from dasknw.engine.tasks import Partial, States
 from dasknw.engine.visits import slab_count
 from dasknw.executors.base import Ref
@@ -29,7 +29,6 @@ from dasknw.sources.base import Chunk
 if TYPE_CHECKING:
     from dasknw.engine.stages import Drafts
 
-_TASK_SECONDS = 4.0
 _SLAB_VALUES = 1 << 18  # sums, whose working arrays then stay in cache
 _MOST_TASKS = 100_000  # of streamed passes, most of which end at once
 
@@ -108,7 +107,7 @@ def _streamed(graph: Graph, label: str, streamed: list[int], starts: Ref) -> Ref
     # A tree over fewer rows prunes less, so a task has a batch of them at least.
     batches = math.ceil(plan.run.source.rows / plan.batch)
     tasks = min(
-        math.ceil(seconds / TYPICAL_PASSES / _TASK_SECONDS),
+        math.ceil(seconds / TYPICAL_PASSES / TASK_SECONDS),
         batches,
         _MOST_TASKS // count // len(plan.blocks),
     )

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from dasknw.engine.blocks import _load
+from dasknw.engine.blocks import load_queries
 from dasknw.engine.describing import Describer, gathered
 from dasknw.engine.guess import confirmed, guessed_plan
 from dasknw.engine.plan import Plan, make_plan
@@ -117,7 +117,7 @@ def survey_and_sum(
         tasks, block = plan.summary_tasks(route.regions), None
     else:
         keys, tasks = ["pairs"], max(tasks, plan.pair_tasks)
-        block = executor.submit(_load, queries.send(plan.blocks[0], executor), routes)
+        block = executor.submit(load_queries, queries.send(plan.blocks[0], executor), routes)
     shares, sums = assign(partly, units, tasks), dict[Hashable, Ref]()
 
     def findings() -> Iterator[Ref]:

@@ -31,7 +31,7 @@ from dasknw.sources.base import Chunk, Source
 from dasknw.sources.memory import MemorySource
 from dasknw.sources.ranges import starts_from
 
-_TASK_SECONDS = 4.0  # long enough to hide the scheduler, short enough to lose little to a fault
+TASK_SECONDS = 4.0  # long enough to hide the scheduler, short enough to lose little to a fault
 SHARED_SECONDS = 0.002  # less work than this is not worth sharing out
 LEAST_SLAB = 64  # queries
 _SLAB_QUERIES = 1 << 15  # whose working arrays stay in cache
@@ -81,7 +81,7 @@ class Plan:
         seconds = self.routes[at].cost / 1e9 / len(self.blocks)
         queries = self.queries.rows // len(self.blocks)
         shared = min(seconds / SHARED_SECONDS / 5, 16 * self.run.executor.threads)
-        wanted = max(shared, seconds / _TASK_SECONDS, queries / _SLAB_QUERIES)
+        wanted = max(shared, seconds / TASK_SECONDS, queries / _SLAB_QUERIES)
         return math.ceil(min(wanted, queries / LEAST_SLAB, self.indexed[at].most_slabs)) or 1
 
     @property
@@ -255,7 +255,7 @@ def scheduled(run: Run, queries: Source, routes: list[Route], sizes: Sequence[in
         # A cached chunk is never split, so the queries are. Powers of four keep the blocks, and so
         # the cache's keys, the same from night to night.
         longest = max(chunk.rows for chunk in run.source.chunks(CHUNK_ROWS)) / run.source.rows
-        wanted = min(seconds * longest / _TASK_SECONDS, queries.rows / _LEAST_QUERIES)
+        wanted = min(seconds * longest / TASK_SECONDS, queries.rows / _LEAST_QUERIES)
         count = max(count, 4 ** int(math.log(max(wanted, 1), 4)))
     chunks, _ = chunks_for(queries, count, cached=False)
     blocks: list[tuple[Chunk, ...]] = (
@@ -268,7 +268,7 @@ def scheduled(run: Run, queries: Source, routes: list[Route], sizes: Sequence[in
         for r in routes
     ]
 
-    tasks = min(math.ceil(seconds / _TASK_SECONDS), _MOST_TASKS) // count or 1
+    tasks = min(math.ceil(seconds / TASK_SECONDS), _MOST_TASKS) // count or 1
     if any(route.grows_trees for route in streamed):
         # A tree over fewer rows prunes less, which is worth tasks several times as long.
         tasks = min(tasks, max(math.ceil(rows / batch), tasks // 8))

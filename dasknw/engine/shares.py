@@ -38,6 +38,7 @@ def task_sizes(plan: Plan, tasks: Counter[str]) -> dict[str, float]:
         "Summing": asking + reading * (not builds),
         "Maximising": visiting,
         "Finding quantiles": visiting,
+        "Clustering errors": visiting,
         "Finishing": WRITE_NANOSECONDS * width * plan.queries.rows,
     }
     total = sum(each for stage, each in costs.items() if tasks[stage]) or 1

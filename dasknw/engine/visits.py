@@ -8,7 +8,7 @@ import numpy as np
 
 from dasknw.engine.graph import Graph
 from dasknw.engine.indexes import Pieces
-from dasknw.engine.plan import LEAST_SLAB, SHARED_SECONDS, Plan
+from dasknw.engine.plan import LEAST_SLAB, SHARED_SECONDS, TASK_SECONDS, Plan
 from dasknw.engine.tasks import Partial, States, batches
 from dasknw.executors.base import Ref
 from dasknw.model.encoder import Queries
@@ -21,7 +21,6 @@ from dasknw.sources.base import Chunk
 
 Question = Callable[[Fit, Tree, Queries], np.ndarray]  # it gives a row for each query
 Sampler = Callable[[Fit, np.ndarray], np.ndarray]
-_TASK_SECONDS = 4.0
 
 
 def answers(
@@ -45,7 +44,7 @@ def slab_count(plan: Plan, at: int, most_queries: float = math.inf) -> int:
     seconds = plan.routes[at].visits.cost / 1e9 / len(plan.blocks)
     queries, threads = plan.queries.rows / len(plan.blocks), plan.run.executor.threads
     shared = min(seconds / SHARED_SECONDS / 5, 8 * threads) * (threads > 1)
-    wanted = max(shared, seconds / _TASK_SECONDS, queries / most_queries)
+    wanted = max(shared, seconds / TASK_SECONDS, queries / most_queries)
     return math.ceil(min(wanted, queries / LEAST_SLAB)) or 1
 
 

@@ -5,7 +5,7 @@ BIN := .venv/bin
 # Bytecode is compiled now, so that the first run starts as quickly as later ones.
 INSTALL := $(BIN)/python -m uv pip install --quiet --compile-bytecode --python $(BIN)/python -c constraints.txt
 
-.PHONY: demo test lint lowest wheel install install-dev install-benchmarks
+.PHONY: demo test lint lowest benchmarks wheel install install-dev install-benchmarks
 
 demo: install
 	$(BIN)/dasknw demo demo
@@ -25,6 +25,10 @@ lowest: | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --python .venv-lowest --resolution lowest-direct --refresh-package dasknw ".[s3,dashboard]"
 	.venv-lowest/bin/dasknw demo .venv-lowest/demo
 	.venv-lowest/bin/python tests/smoke.py
+
+# Measures every table in docs/ again, in about an hour. ONLY=jobs.py picks some.
+benchmarks: install-benchmarks
+	$(BIN)/python benchmarks/manual.py $(ONLY)
 
 wheel: install-dev
 	$(BIN)/python -m build

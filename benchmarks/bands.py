@@ -13,7 +13,7 @@ import harness
 import numpy as np
 import pandas as pd
 import peers
-from harness import Row, Size, duration, ratio, score_estimator, verdict
+from harness import Row, Size, duration, ratio, score_estimator
 from workloads import frame, names
 
 import dasknw
@@ -43,8 +43,8 @@ def waves(t: pd.DataFrame) -> Any:
     return np.sin(3 * t.filter(like="x")).sum(axis=1)
 
 
-# The curve, its features and the options. The goal binds the first group.
-BOUND = {
+# The curve, its features and the options.
+SMOOTH = {
     f"{curve.__name__}-{features}-degree-{degree}": (curve, features, {"degree": degree})
     for curve, features, degree in itertools.product((slopes, peak), (1, 2), (0, 1))
 }
@@ -63,7 +63,7 @@ PLACES = {1: np.linspace(0, 1, 21), 2: np.linspace(0, 1, 9), 4: [0.1, 0.5, 0.9]}
 
 
 def coverage(case: str, size: Size) -> Iterator[Row]:
-    curve, features, options = (BOUND | OTHERS)[case]
+    curve, features, options = (SMOOTH | OTHERS)[case]
     rng, rows, samples = np.random.default_rng(0), 1000 * min(features, 2), min(size(1000), SAMPLES)
     columns = names(features) + options.get("categorical", [])
     places = pd.DataFrame(itertools.product(PLACES[features], repeat=features))
@@ -97,7 +97,6 @@ def coverage(case: str, size: Size) -> Iterator[Row]:
         "Mean": f"{covered.mean():.0%}",
         "Least, of ± 1.96 errors": f"{plain.min():.0%}",
         "Median width over that": ratio(width),
-        "Goal": verdict("90%, 2.2x", covered.min() >= 0.9 and width <= 2.2) * (case in BOUND),
     }
 
 
@@ -134,18 +133,16 @@ def cost(case: str, size: Size) -> Iterator[Row]:
         x, asked = (table[names(features)].to_numpy() for table in (train, query))
         timing = harness.measure_peer(by_hand, x, train.y.to_numpy(), asked, options["bandwidth"])
         peer = duration(timing.seconds)
-    slowdown = banded.seconds / plain.seconds
     yield {
         "Job": case,
         "Plain": duration(plain.seconds),
         "With interval": duration(banded.seconds),
-        "Over plain": ratio(slowdown),
-        "Goal": verdict("within 4x", slowdown <= 4) * ("clustered_by" not in options),
+        "Over plain": ratio(banded.seconds / plain.seconds),
         "Errors alone, by FINUFFT": peer,
     }
 
 
 if __name__ == "__main__":
     logging.disable(logging.WARNING)  # tuning's notices would break up the tables
-    cases = {case: partial(coverage, case) for case in BOUND | OTHERS}
+    cases = {case: partial(coverage, case) for case in SMOOTH | OTHERS}
     harness.main(cases | {case: partial(cost, case) for case in TIMED}, __doc__)

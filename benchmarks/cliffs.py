@@ -6,7 +6,7 @@ from typing import Any
 
 import harness
 import numpy as np
-from harness import Row, Size, duration, megabytes, ratio, verdict
+from harness import Row, Size, duration, megabytes, ratio
 from workloads import Array, draw
 
 from dasknw import KernelRegressor
@@ -27,15 +27,15 @@ def levels(x: Array) -> Array:
     return np.column_stack([x[:, 0], np.floor(10 * x[:, 1])])
 
 
-# How rows and queries change, the options at a bandwidth, the degree to compare with, the goal.
-CLIFFS: dict[str, tuple[Points, Points, Callable[[float], dict[str, Any]], int, float]] = {
-    "redundant": (fahrenheit, fahrenheit, lambda h: {"bandwidth": [h, 1.8 * h]}, 1, 4),
-    "integer": (levels, levels, lambda h: {"bandwidth": [h, 0.1]}, 1, 4),
-    "past-the-edge": (same, lambda x: 1.4 * x - 0.2, lambda _: {}, 1, 4),
-    "all-past-the-edge": (same, lambda x: x * [0.1, 1] + [1, 0], lambda _: {}, 1, 4),
-    "degree-2": (same, same, lambda _: {"degree": 2}, 1, 4),
-    "period": (same, same, lambda _: {"periodic": {"x0": 1.0}}, 0, 2),
-    "manhattan": (same, same, lambda _: {"metric": "manhattan"}, 0, 15),
+# How rows and queries change, the options at a bandwidth, and the degree to compare with.
+CLIFFS: dict[str, tuple[Points, Points, Callable[[float], dict[str, Any]], int]] = {
+    "redundant": (fahrenheit, fahrenheit, lambda h: {"bandwidth": [h, 1.8 * h]}, 1),
+    "integer": (levels, levels, lambda h: {"bandwidth": [h, 0.1]}, 1),
+    "past-the-edge": (same, lambda x: 1.4 * x - 0.2, lambda _: {}, 1),
+    "all-past-the-edge": (same, lambda x: x * [0.1, 1] + [1, 0], lambda _: {}, 1),
+    "degree-2": (same, same, lambda _: {"degree": 2}, 1),
+    "period": (same, same, lambda _: {"periodic": {"x0": 1.0}}, 0),
+    "manhattan": (same, same, lambda _: {"metric": "manhattan"}, 0),
 }
 
 
@@ -49,7 +49,7 @@ def predict(x: Array, y: Array, queries: Array, **options: Any) -> Array:
 
 
 def compare(case: str, size: Size) -> Iterator[Row]:
-    (rows, asked, options_at, degree, goal), (x, y, queries) = CLIFFS[case], data(size)
+    (rows, asked, options_at, degree), (x, y, queries) = CLIFFS[case], data(size)
     for bandwidth in BANDWIDTHS:
         usual = {"bandwidth": bandwidth, "degree": degree}
         job = partial(predict, rows(x), y, **usual | options_at(bandwidth))
@@ -63,8 +63,7 @@ def compare(case: str, size: Size) -> Iterator[Row]:
             "Error": harness.error(changed.value, exact, y.std()),
             "Added memory": megabytes(changed.memory),
             "Ordinary job": f"degree {degree}, {duration(ordinary.seconds)}",
-            "Over that": ratio(over := changed.seconds / ordinary.seconds),
-            "Goal": verdict(f"within {ratio(goal)}", over <= goal),
+            "Over that": ratio(changed.seconds / ordinary.seconds),
         }
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import harness
 import numpy as np
 import pandas as pd
-from harness import Row, Size, duration, megabytes, ratio, verdict
+from harness import Row, Size, duration, megabytes, ratio
 from naive import coefficients
 
 import dasknw
@@ -61,9 +61,8 @@ def peer(size: Size) -> Iterator[Row]:
             "Rows": f"{len(table):,}",
             "dasknw": duration(ours.seconds),
             "mgwr": duration(theirs.seconds),
-            "Ratio": ratio(gain := theirs.seconds / ours.seconds),
+            "Ratio": ratio(theirs.seconds / ours.seconds),
             "Difference": f"{gap.max():.0e}",
-            "Goal": verdict("20x", gain >= 20),
         }
 
 
@@ -82,7 +81,6 @@ def large(rows: int, names: list[str], size: Size) -> Iterator[Row]:
             "Plain": duration(plain.seconds),
             "Memory": megabytes(ours.memory),
             "Error": harness.error(ours.value.prediction, exact, table.price.std()),
-            "Goal": verdict("60 s", ours.seconds < 60) if rows == 1_000_000 else "",
         }
 
 

@@ -19,7 +19,7 @@ import harness
 import numpy as np
 import pandas as pd
 from commands import FOLDER, MAP, OUTPUT, QUERIES
-from harness import Row, Size, verdict
+from harness import Row, Size
 from services import DaskCluster, wait_until
 
 import dasknw
@@ -158,7 +158,6 @@ def kills(victim: str, size: Size, shuffles: bool = False) -> Iterator[Row]:
         "Old result stood": str(counts["old"]),
         "Longest wait for the command": harness.duration(longest),
         "Wrong, partial or lost; reruns too": str(counts["bad"]),
-        "Goal": verdict("none", not counts["bad"]),
     }
 
 

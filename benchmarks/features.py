@@ -1,7 +1,7 @@
 """What each statistical option costs beside the plain Gaussian, and beside other packages.
 
 The first table gives each cost twice: on the route that the planner chooses, and pair by pair,
-which shows the option's own cost and is what the goals bound.
+which shows the option's own cost.
 """
 
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from typing import Any
 import harness
 import pandas as pd
 import peers
-from harness import Row, Size, Timing, duration, megabytes, ratio, score_estimator, verdict
+from harness import Row, Size, Timing, duration, megabytes, ratio, score_estimator
 from workloads import mixed_frame, names
 
 PLAIN = {"target": "y", "features": names(3), "bandwidth": 0.1}
@@ -31,28 +31,27 @@ def cauchy(u: float) -> float:
     return 1 / (1 + u * u)
 
 
-COSTS: dict[str, tuple[dict[str, Any], float | None]] = {  # options, and the greatest ratio
-    "plain": ({}, None),
-    "degree-1": ({"degree": 1}, 3),
-    "degree-2": ({"degree": 2}, None),
-    "interval": ({"interval": 0.95}, 2),
-    "gradient": ({"gradient": True}, None),
-    "weights": ({"weight": "w"}, None),
-    "eight-targets": ({"target": [f"y{index}" for index in range(8)]}, 3),
-    "mixed-types": (MIXED, None),
-    "custom-metric": ({"metric": stretched}, 5),
-    "custom-kernel": ({"kernel": cauchy}, None),
+COSTS: dict[str, dict[str, Any]] = {
+    "plain": {},
+    "degree-1": {"degree": 1},
+    "degree-2": {"degree": 2},
+    "interval": {"interval": 0.95},
+    "gradient": {"gradient": True},
+    "weights": {"weight": "w"},
+    "eight-targets": {"target": [f"y{index}" for index in range(8)]},
+    "mixed-types": MIXED,
+    "custom-metric": {"metric": stretched},
+    "custom-kernel": {"kernel": cauchy},
 }
-RACES = {  # options, the peer, its bandwidth, the most queries that it gets, and the goal
-    "local-linear": ({"degree": 1}, partial(peers.statsmodels, degree=1), 0.1, 100, 200),
-    "mixed-type": (MIXED, partial(peers.statsmodels, kinds="ccuo"), [0.1, 0.1, 0.5, 0.5], 100, 200),
+RACES = {  # options, the peer, its bandwidth, and the most queries that it gets
+    "local-linear": ({"degree": 1}, partial(peers.statsmodels, degree=1), 0.1, 100),
+    "mixed-type": (MIXED, partial(peers.statsmodels, kinds="ccuo"), [0.1, 0.1, 0.5, 0.5], 100),
     **{
         f"{k}-nn": (
             {"kernel": "uniform", "neighbors": k},
             partial(peers.sklearn_nearest, neighbors=k),
             1.0,
             None,
-            1,
         )
         for k in (1, 50)
     },
@@ -66,12 +65,12 @@ def tables(size: Size) -> tuple[pd.DataFrame, pd.DataFrame]:
 
 @cache
 def timing(case: str, route: str, size: Size) -> Timing:
-    options = PLAIN | (COSTS | RACES)[case][0]
+    options = PLAIN | (COSTS[case] if case in COSTS else RACES[case][0])
     return harness.measure(lambda: score_estimator(*tables(size), route=route, **options), 0.5)
 
 
 def cost(case: str, size: Size) -> Iterator[Row]:
-    options, goal = COSTS[case]
+    options = COSTS[case]
     chosen, direct = timing(case, "auto", size), timing(case, "direct", size)
     slowdown = direct.seconds / timing("plain", "direct", size).seconds
     yield {
@@ -82,12 +81,11 @@ def cost(case: str, size: Size) -> Iterator[Row]:
         "Added memory": megabytes(chosen.memory),
         "Pair by pair": duration(direct.seconds),
         "Over plain pairs": ratio(slowdown),
-        "Goal": verdict(f"within {goal}x", slowdown <= goal) if goal else "",
     }
 
 
 def race(case: str, size: Size) -> Iterator[Row]:
-    options, peer, bandwidth, most, goal = RACES[case]
+    options, peer, bandwidth, most = RACES[case]
     train, query = tables(size)
     x, queries = (table[(PLAIN | options)["features"]].to_numpy(float) for table in (train, query))
     ours = timing(case, "auto", size)
@@ -101,7 +99,6 @@ def race(case: str, size: Size) -> Iterator[Row]:
         "Peer": harness.peer_name(peer.func.__name__, len(query), most),
         "Its time": duration(theirs.seconds),
         "Faster by": ratio(speed),
-        "Goal": verdict(ratio(goal), speed >= goal),
     }
 
 

@@ -143,7 +143,3 @@ def ratio(value: float) -> str:
 
 def megabytes(count: float) -> str:
     return f"{count / 1e6:,.0f} MB"
-
-
-def verdict(goal: str, met: bool) -> str:
-    return f"{goal}: {'met' if met else '**missed**'}"

@@ -5,23 +5,23 @@ from functools import cache, partial
 
 import harness
 import peers
-from harness import Row, Size, duration, megabytes, ratio, verdict
+from harness import Row, Size, duration, megabytes, ratio
 from workloads import WORKLOADS, Array, draw
 
 from dasknw import KernelRegressor
 
-GOALS = {  # workload, tol, peer, and how many times faster to be
-    "small": ("small", 1e-8, peers.statsmodels, 60),
-    "dense": ("dense", 1e-8, peers.numpy_tiles, 2.5),
-    "narrow": ("narrow", 1e-8, peers.keops_sparse, 15),
-    "curve": ("curve", 1e-8, peers.finufft, 2),
-    "map": ("map", 1e-8, peers.finufft, 2),
-    "volume": ("volume", 1e-8, peers.finufft, 2),
-    "wide": ("wide", 1e-8, peers.numpy_tiles, 1.7),
-    "curve-loose": ("curve", 1e-2, peers.histogram, 1),
-    "map-loose": ("map", 1e-2, peers.histogram, 1),
-    "volume-loose": ("volume", 1e-2, peers.histogram, 1),
-    "wide-loose": ("wide", 1e-4, peers.numpy_tiles, 3),
+RACES = {  # workload, tol and peer
+    "small": ("small", 1e-8, peers.statsmodels),
+    "dense": ("dense", 1e-8, peers.numpy_tiles),
+    "narrow": ("narrow", 1e-8, peers.keops_sparse),
+    "curve": ("curve", 1e-8, peers.finufft),
+    "map": ("map", 1e-8, peers.finufft),
+    "volume": ("volume", 1e-8, peers.finufft),
+    "wide": ("wide", 1e-8, peers.numpy_tiles),
+    "curve-loose": ("curve", 1e-2, peers.histogram),
+    "map-loose": ("map", 1e-2, peers.histogram),
+    "volume-loose": ("volume", 1e-2, peers.histogram),
+    "wide-loose": ("wide", 1e-4, peers.numpy_tiles),
 }
 
 
@@ -35,7 +35,7 @@ def data(name: str, size: Size) -> tuple[Array, Array, Array, Array]:
 
 
 def race(case: str, size: Size) -> Iterator[Row]:
-    name, tol, peer, goal = GOALS[case]
+    name, tol, peer = RACES[case]
     x, y, queries, exact = data(name, size)
     bandwidth = WORKLOADS[name].bandwidth
     model = KernelRegressor(bandwidth=bandwidth, tol=tol)
@@ -52,9 +52,8 @@ def race(case: str, size: Size) -> Iterator[Row]:
         "Its time": duration(theirs.seconds),
         "Its error": harness.error(theirs.value, exact, y.std()),
         "Faster by": ratio(speed),
-        "Goal": verdict(ratio(goal), speed >= goal),
     }
 
 
 if __name__ == "__main__":
-    harness.main({case: partial(race, case) for case in GOALS}, __doc__)
+    harness.main({case: partial(race, case) for case in RACES}, __doc__)

@@ -6,25 +6,18 @@ from typing import Any
 
 import field
 import harness
-from harness import Row, Size, Timing, duration, megabytes, ratio, verdict
+from harness import Row, Size, Timing, duration, megabytes, ratio
 
 from dasknw import KernelRegressor
 from dasknw.routes.cells import operators
 
 KEOPS_QUERIES = 400  # its time for the rest is scaled from these
-GOALS: dict[str, tuple[str, dict[str, Any], float | None]] = {  # job, options, times the peer
-    "city": ("city", {}, 1.3),
-    "globe": ("globe", {}, 1),
-    "rides": ("rides", {}, 2),
-    "tomorrow": ("tomorrow", {}, 2),
-    "fleet": ("fleet", {}, 1),
-    "loess": ("loess", {}, 0.5),
-    "loess-robust": ("loess", {"robust": 3}, 0.5),
-    "nearest": ("nearest", {}, 2),
-    "tail": ("tail", {}, 50),
-    "tail-inverse": ("tail", {"kernel": "inverse"}, 50),
-    "tail-inverse-square": ("tail", {"kernel": "inverse_square"}, 50),
-    "sales": ("sales", {}, None),
+NAMED = "city", "globe", "rides", "tomorrow", "fleet", "loess", "nearest", "tail", "sales"
+RACES: dict[str, tuple[str, dict[str, Any]]] = {  # the job, and further options
+    **{name: (name, {}) for name in NAMED},
+    "loess-robust": ("loess", {"robust": 3}),
+    "tail-inverse": ("tail", {"kernel": "inverse"}),
+    "tail-inverse-square": ("tail", {"kernel": "inverse_square"}),
 }
 
 
@@ -41,7 +34,7 @@ def timed(job: field.Job, least: int = 3) -> Timing:
 
 
 def race(case: str, size: Size) -> Iterator[Row]:
-    name, options, goal = GOALS[case]
+    name, options = RACES[case]
     scale = size(10**7) / 10**7
     jobs = (field.JOBS[name](share * scale, harness.SEED) for share in (0.02, 0.1, 1))
     least, small, job = (each._replace(options=each.options | options) for each in jobs)
@@ -60,8 +53,8 @@ def race(case: str, size: Size) -> Iterator[Row]:
         "Error": error((ours if checked is job else timed(checked, least=1)).value[spots]),
         "Added memory": megabytes(ours.memory),
     }
-    if goal is None:
-        yield row | dict.fromkeys(("Peer", "Its time", "Its error", "Faster by", "Goal"), "")
+    if name not in field.PEERS:
+        yield row | dict.fromkeys(("Peer", "Its time", "Its error", "Faster by"), "")
         return
     peer, most = field.PEERS[name], KEOPS_QUERIES if name == "tail" else None
     asked = job._replace(query=job.query[:most])
@@ -74,7 +67,6 @@ def race(case: str, size: Size) -> Iterator[Row]:
         if most
         else error((theirs.value if checked is job else peer(checked))[spots]),
         "Faster by": ratio(seconds / ours.seconds),
-        "Goal": verdict(ratio(goal), seconds / ours.seconds >= goal),
     }
 
 
@@ -97,6 +89,6 @@ def tuned(rows: int, size: Size) -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    cases = {case: partial(race, case) for case in GOALS}
+    cases = {case: partial(race, case) for case in RACES}
     cases |= {"tuned-30k": partial(tuned, 30_000), "tuned-2M": partial(tuned, 2_000_000)}
     harness.main(cases, __doc__)

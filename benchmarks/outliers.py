@@ -10,7 +10,7 @@ import field
 import harness
 import numpy as np
 import pandas as pd
-from harness import Row, Size, duration, ratio, verdict
+from harness import Row, Size, duration, ratio
 
 import dasknw
 
@@ -67,7 +67,6 @@ def spikes(size: Size) -> Iterator[Row]:
                 "Flagged without robust": f"{flagged[0][True]:.1%}",
                 "With robust = 3": f"{found:.1%}",
                 "Clean rows flagged": f"{clean:.3%}",
-                "Goal": verdict("98%, under 0.2%", found >= 0.98 and clean < 0.002),
             }
 
 

@@ -13,26 +13,24 @@ import harness
 import pandas as pd
 import peers
 from commands import CLUSTER, MAP, QUERIES, Run, parts
-from harness import Row, Size, duration, megabytes, ratio, verdict
+from harness import Row, Size, duration, megabytes, ratio
 from workloads import WORKLOADS, draw, names
 
 from dasknw import KernelRegressor
 
 FILE = 1_000_000  # rows
-FLAT = 1.25  # the most that a worker's peak may grow while the data grows tenfold or more
 
 
-def row(job: str, run: Run, error: str, comparison: str = "", goal: str = "") -> Row:
-    return {"Job": job} | run.columns() | {"Error": error, "Comparison": comparison, "Goal": goal}
+def row(job: str, run: Run, error: str, comparison: str = "") -> Row:
+    return {"Job": job} | run.columns() | {"Error": error, "Comparison": comparison}
 
 
-def growth(small: Run, large: Run) -> tuple[str, str]:
+def growth(small: Run, large: Run) -> str:
     workers, client = max(large.workers) / max(small.workers), large.client / small.client
     restarts = len(large.workers) - CLUSTER["workers"]
     return (
         f"time {ratio(large.seconds / small.seconds)}, workers' memory {ratio(workers)}, "
-        f"client's {ratio(client)}, {restarts} restarts",
-        verdict(f"memory within {FLAT}x", max(workers, client) <= FLAT and not restarts),
+        f"client's {ratio(client)}, {restarts} restarts"
     )
 
 
@@ -68,13 +66,12 @@ def dense(size: Size) -> Iterator[Row]:
         start = min(commands.score(**tiny, **options, **cluster).seconds for _ in range(2))
         run = commands.score(train=train, query=query, **options, **cluster)
         work[workers] = run.seconds - start
-        comparison, goal = f"{duration(work[workers])} past start-up", ""
+        comparison = f"{duration(work[workers])} past start-up"
         if workers == 2:
             overhead, speed = work[2] / memory.seconds, work[1] / work[2]
             comparison += f": {ratio(overhead)} in memory, {ratio(speed)} as fast as one worker"
-            goal = f"{verdict('1.25x', overhead <= 1.25)}; {verdict('1.8x', speed >= 1.8)}"
         name = f"dense, {len(table):,} rows, {workers} of 2 workers"
-        yield row(name, run, commands.spot_error(train, **options), comparison, goal)
+        yield row(name, run, commands.spot_error(train, **options), comparison)
 
 
 def lake(size: Size) -> Iterator[Row]:
@@ -88,12 +85,12 @@ def lake(size: Size) -> Iterator[Row]:
     comparison = (
         f"{ratio(speed)} the speed per row of FINUFFT's {duration(peer.seconds)} on a tenth"
     )
-    yield row(f"lake: {name}", run, error, comparison, verdict("2x", speed >= 2))
+    yield row(f"lake: {name}", run, error, comparison)
 
 
 def pair(small: tuple[str, Run, str], large: tuple[str, Run, str]) -> Iterator[Row]:
     yield row(*small)
-    yield row(*large, *growth(small[1], large[1]))
+    yield row(*large, growth(small[1], large[1]))
 
 
 def rows(size: Size) -> Iterator[Row]:
@@ -117,8 +114,7 @@ def nightly(size: Size, cluster: dict[str, Any] = CLUSTER) -> Iterator[Row]:
         sum(map(os.path.getsize, train)),
     )
     sizes = f"{megabytes(stored)} for {megabytes(data)} of data"
-    goal = verdict("no larger", stored <= data)
-    yield row(f"first night: 300 files, filling the cache{where}", first, "", sizes, goal)
+    yield row(f"first night: 300 files, filling the cache{where}", first, "", sizes)
     cold = commands.score(train=train, query=new, **job)
     yield row(f"second night: 303 files, from nothing{where}", cold, "")
     warm = commands.score(train=train, query=new, **job, **kept)
@@ -128,7 +124,6 @@ def nightly(size: Size, cluster: dict[str, Any] = CLUSTER) -> Iterator[Row]:
         warm,
         commands.spot_error(train, **MAP),
         f"{ratio(speed)} faster, {read} files read",
-        f"{verdict('8x', speed >= 8)}; {verdict('only new files', read == 3)}",
     )
     shutil.rmtree(folder)
 
@@ -141,7 +136,7 @@ def billion(size: Size) -> Iterator[Row]:
     small, large = lake_run(100, 1, size), lake_run(1200, 1, size)
     for path in parts(1200, size(FILE))[100:]:
         os.remove(path)
-    yield row(*large, *growth(small[1], large[1]))
+    yield row(*large, growth(small[1], large[1]))
 
 
 def start_up(size: Size) -> Iterator[Row]:
@@ -149,16 +144,15 @@ def start_up(size: Size) -> Iterator[Row]:
     train, query = parts(1, 2000), parts(1, 200, first=QUERIES)
     env = {"DASKNW_CACHE_DIR": str(commands.FOLDER / "compiled")}
     first, *later = (commands.score(train=train, query=query, env=env, **options) for _ in range(4))
-    error, says = commands.spot_error(train, **options), "compil" in first.messages.lower()
-    goal = f"{verdict('under 20 s', first.seconds < 20)}; {verdict('says it compiles', says)}"
-    yield row("tiny, embedded, first ever", first, error, "", goal)
+    error = commands.spot_error(train, **options)
+    yield row("tiny, embedded, first ever", first, error)
 
     imports = [sys.executable, "-c", "import dask.dataframe, numba"]
     peer = harness.measure(lambda: subprocess.run(imports, check=True), least=3)
     warm = min(later, key=lambda run: run.seconds)
     share = warm.seconds / peer.seconds
     comparison = f"{ratio(share)} the {duration(peer.seconds)} of `{imports[-1]}`"
-    yield row("tiny, embedded, warm", warm, error, comparison, verdict("within 2x", share <= 2))
+    yield row("tiny, embedded, warm", warm, error, comparison)
 
 
 if __name__ == "__main__":

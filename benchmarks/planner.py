@@ -12,7 +12,7 @@ from math import inf
 
 import harness
 import pandas as pd
-from harness import Row, Size, duration, megabytes, ratio, verdict
+from harness import Row, Size, duration, megabytes, ratio
 from workloads import frame, names
 
 from dasknw.engine.description import describe
@@ -31,7 +31,6 @@ SHARES = [1e-5, 1e-3, 1e-1]  # of the unit cube, in a cube whose side is the ban
 FEATURES = {"gaussian": [1, 2, 3, 5, 16, 64], "epanechnikov": [1, 2, 3]}
 PATIENCE = 1.5  # seconds for the choice, beyond which a job is scaled down to fewer queries
 HOPELESS = 4  # times the choice's time
-GOAL = 1.5
 
 
 def source(table: pd.DataFrame) -> MemorySource:
@@ -80,7 +79,7 @@ def compare(executor: Executor, train: pd.DataFrame, query: pd.DataFrame, **opti
         "Time": duration(chosen.seconds),
         "Error": harness.frame_error(first_block, train, query[:2], **options),
         "Added memory": megabytes(chosen.memory),
-        "Over the best": verdict(ratio(loss), loss <= GOAL),
+        "Over the best": ratio(loss),
     }
 
 

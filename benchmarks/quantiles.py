@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from harness import SEED, Row, Size, duration, main, measure, naive, ratio, verdict
+from harness import SEED, Row, Size, duration, main, measure, naive, ratio
 from scipy.spatial import cKDTree
 
 from dasknw import KernelRegressor
@@ -51,7 +51,7 @@ def tails(size: Size) -> Iterator[Row]:
         row = {"Rows, features": f"{size(rows):,}, {features}", "Options": str(options or "")}
         for name, share in passed.mean().items():
             row[name] = f"{share:.1%} (thirds: {', '.join(f'{each:.1%}' for each in thirds[name])})"
-        yield row | {"Goal": verdict("4 to 6%", passed.mean().between(0.04, 0.06).all())}
+        yield row
 
 
 def tree_and_sort(x: np.ndarray, y: np.ndarray, queries: np.ndarray, k: int) -> np.ndarray:
@@ -80,7 +80,6 @@ def neighbors(size: Size) -> Iterator[Row]:
             "SciPy's tree and a sort": duration(peer.seconds),
             "Equal": f"{(ours.value.filter(like='quantile_') == peer.value).mean(axis=None):.0%}",
             "Speed": ratio(peer.seconds / ours.seconds),
-            "Goal": verdict("1x", ours.seconds <= peer.seconds),
         }
 
 
@@ -104,14 +103,13 @@ def wide(size: Size) -> Iterator[Row]:
             exact = naive.score(train.assign(y=y), query, **names, **options)
             ends = exact.filter(like="quantile_").to_numpy()
             found = ours.value.filter(like="quantile_").to_numpy()[:CHECKED]
+            within = (ends[:, ::2] <= found) & (found <= ends[:, 1::2])
             yield {
                 "Rows, queries, features": f"{rows:,}, {asked:,}, {features}",
                 "Options": str(options),
                 "Plain fit": duration(plain.seconds),
                 "With quantiles": duration(ours.seconds),
-                "Level": verdict(
-                    "0.002", ((ends[:, ::2] <= found) & (found <= ends[:, 1::2])).all()
-                ),
+                "Within 0.002 in level": f"{within.sum()} of {within.size}",
             }
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import field
 import harness
 import numpy as np
-from harness import Row, Size, duration, ratio, verdict
+from harness import Row, Size, duration, ratio
 from sklearn.neighbors import KNeighborsRegressor
 from workloads import WORKLOADS, draw
 
@@ -56,8 +56,8 @@ def serve(name: str, size: Size) -> Iterator[Row]:
         "Error": harness.error(model.predict(spots), exact, y.std()),
         "One query": duration(one),
         "k-NN's time": duration(peer),
-        "Over that": verdict(f"{ratio(one / peer)}, goal 1.5x", one <= 1.5 * peer),
-        f"{BATCH:,} queries": verdict(f"{duration(batch)}, goal 10 ms", batch <= 0.01),
+        "Over that": ratio(one / peer),
+        f"{BATCH:,} queries": duration(batch),
     }
 
 

@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 import peers
 from features import MIXED, cauchy, stretched
-from harness import Row, Size, Timing, duration, megabytes, ratio, score_estimator, verdict
+from harness import Row, Size, Timing, duration, megabytes, ratio, score_estimator
 from workloads import mixed_frame, names
 
 from dasknw import KernelRegressor
@@ -152,8 +152,7 @@ def compare(
         y, bandwidth = train.y.to_numpy(), options["bandwidth"]
         other = harness.measure_peer(function, x, y, queries, bandwidth, most)
         name = harness.peer_name(getattr(function, "func", function).__name__, len(query), most)
-        speed = other.seconds / large.seconds
-        comparison = verdict(f"{ratio(speed)} as fast", speed >= 2)
+        comparison = f"{ratio(other.seconds / large.seconds)} as fast"
     else:
         name, other = "plain", plain(*counts)
         comparison = f"{ratio(large.seconds / other.seconds)} the time"

@@ -6,12 +6,10 @@ import commands
 import harness
 import numpy as np
 from commands import CLUSTER, MAP, QUERIES, parts
-from harness import Row, Size, duration, ratio, verdict
+from harness import Row, Size, duration, ratio
 from workloads import draw
 
 from dasknw import KernelRegressor
-
-KERNELJAX = 0.25031  # its score on all 5,000 rows
 
 
 def leave_one_out(x: np.ndarray, y: np.ndarray, widths: np.ndarray) -> float:
@@ -30,7 +28,6 @@ def memory(size: Size) -> Iterator[Row]:
     ours = harness.measure(lambda: KernelRegressor().fit(x, y), least=3)
     score = leave_one_out(x, y, np.array([*ours.value.bandwidth_.values()]))
     speed = peer.seconds / ours.seconds
-    goals = verdict("5x", speed >= 5), verdict(f"score {KERNELJAX}", round(score, 5) <= KERNELJAX)
     yield {
         "Search": f"{len(x):,} rows, 3 features",
         "Time": duration(ours.seconds),
@@ -38,7 +35,6 @@ def memory(size: Size) -> Iterator[Row]:
         "kernelsmooth": duration(peer.seconds),
         "Its score": f"{leave_one_out(x, y, peer.value.bandwidth * x.std(axis=0, ddof=1)):.5f}",
         "Speed": ratio(speed),
-        "Goal": "; ".join(goals),
     }
 
 
@@ -58,7 +54,6 @@ def lake(size: Size) -> Iterator[Row]:
         "Score": f"{tuned.record['tuning']['score']:.5f}",
         "One scoring run": duration(plain.seconds),
         "Ratio": ratio(share),
-        "Goal": verdict("within 5x", share <= 5),
     }
 
 

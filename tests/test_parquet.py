@@ -240,6 +240,15 @@ def test_a_huge_row_group_is_streamed_and_decoded_once(tmp_path, monkeypatch):
     assert sum(taken) == len(values)
 
 
+def test_files_that_were_left_half_read_hold_no_memory(tmp_path):
+    values, held = np.random.default_rng(0).random(200_000), []
+    for name in "abcdef":
+        source = source_of(write(tmp_path / name, x=values), "x")
+        list(source.chunks(100_000)[0].read(["x"], 50_000))
+        held.append(pa.total_allocated_bytes())
+    assert held[-1] <= held[0]
+
+
 def test_a_chunk_does_not_carry_the_footer(tmp_path):
     columns = {f"x{at}": np.arange(50) for at in range(40)}
     source = source_of(write(tmp_path / "a", row_group_size=1, **columns), "x0")

@@ -16,6 +16,8 @@ from dasknw.sources.base import Chunk, Source
 CHUNK_ROWS = 1 << 20
 READ_ROWS = 1 << 16  # at a time, so that conversions stay in the processor's cache
 STREAM_ROWS = 32_000_000  # that one task reads, at about a second for each such pass
+_FEW_ROUNDS = 3  # of tasks for each thread, which even out their speeds
+_MOST_STRETCH = 32  # by which tasks may grow, so as to stay few
 _LEAST_ROWS = 50_000  # worth a task of their own
 
 States = dict[int, Any]  # each has `merged`; the key is the position of the fit that it serves
@@ -95,8 +97,12 @@ def _recall(
 
 
 def reading_tasks(source: Source, executor: Executor, least_rows: int = _LEAST_ROWS) -> int:
-    """Return how many tasks should share a pass in which reading is most of the work."""
+    """Return how many tasks should share a pass in which reading is most of the work.
+
+    Their results wait in memory to be merged, so more rows make them longer before they make more.
+    """
     rounds = math.ceil(source.rows / STREAM_ROWS / executor.threads)
+    rounds = min(rounds, max(_FEW_ROUNDS, math.ceil(rounds / _MOST_STRETCH)))
     return max(1, min(rounds * executor.threads, source.rows // least_rows))
 
 

@@ -61,7 +61,7 @@ class Cursor:
         self._batches: Iterator[pa.RecordBatch] | None = None
         self._left: pa.RecordBatch | None = None
         self._rows = sum(metadata.row_group(group).num_rows for group in groups)
-        self.position = 0
+        self.position = self._thread = 0
 
     @classmethod
     @contextmanager
@@ -74,8 +74,16 @@ class Cursor:
         cursor = cursor or cls(selection)
         yield cursor
         if parks and cursor.position < cursor._rows:
+            cursor._thread = threading.get_ident()
             with cls._lock:
+                for earlier in list(filter(cursor._supersedes, cls._parked)):
+                    cls._parked.remove(earlier)
                 cls._parked.append(cursor)
+
+    def _supersedes(self, other: "Cursor") -> bool:
+        """Whether a thread has moved on to other row groups, and left the rest to other workers."""
+        alike = (self._thread, self.selection.columns) == (other._thread, other.selection.columns)
+        return alike and self.selection != other.selection
 
     def take(self, rows: int) -> pa.RecordBatch:
         """Return the next rows: at least one, and at most `rows`."""

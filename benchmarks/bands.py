@@ -43,27 +43,34 @@ def waves(t: pd.DataFrame) -> Any:
     return np.sin(3 * t.filter(like="x")).sum(axis=1)
 
 
+SHAPES = {
+    slopes: "Sloped edges",
+    peak: "A sharp peak",
+    cusp: "A cusp",
+    shops: "A wave",
+    waves: "Waves",
+}
 # The curve, its features and the options.
-SMOOTH = {
-    f"{curve.__name__}-{features}-degree-{degree}": (curve, features, {"degree": degree})
-    for curve, features, degree in itertools.product((slopes, peak), (1, 2), (0, 1))
-}
-OTHERS: dict[str, tuple[Curve, int, dict[str, Any]]] = {
-    "cusp": (cusp, 1, {}),
-    "epanechnikov": (peak, 2, {"kernel": "epanechnikov"}),
-    "neighbors": (peak, 1, {"kernel": "tricube", "neighbors": "auto", "degree": 1}),
-    "degree-2": (peak, 1, {"degree": 2}),
-    "degree-2-plane": (slopes, 2, {"degree": 2}),
-    "past-only": (slopes, 1, {"past_only": "x0"}),
-    "categories": (shops, 1, {"categorical": ["shop"]}),
-    "four-features": (waves, 4, {}),
-    "four-features-degree-1": (waves, 4, {"degree": 1}),
-}
+SIMULATIONS: list[tuple[Curve, int, dict[str, Any]]] = [
+    *itertools.product((slopes, peak), (1, 2), ({}, {"degree": 1})),
+    (cusp, 1, {}),
+    (peak, 2, {"kernel": "epanechnikov"}),
+    (peak, 1, {"kernel": "tricube", "neighbors": "auto", "degree": 1}),
+    (peak, 1, {"degree": 2}),
+    (slopes, 2, {"degree": 2}),
+    (slopes, 1, {"past_only": "x0"}),
+    (shops, 1, {"categorical": ["shop"]}),
+    (waves, 4, {}),
+    (waves, 4, {"degree": 1}),
+]
 PLACES = {1: np.linspace(0, 1, 21), 2: np.linspace(0, 1, 9), 4: [0.1, 0.5, 0.9]}
 
 
-def coverage(case: str, size: Size) -> Iterator[Row]:
-    curve, features, options = (SMOOTH | OTHERS)[case]
+def coverage(size: Size) -> Iterator[Row]:
+    return (simulated(*each, size) for each in SIMULATIONS)
+
+
+def simulated(curve: Curve, features: int, options: dict[str, Any], size: Size) -> Row:
     rng, rows, samples = np.random.default_rng(0), 1000 * min(features, 2), min(size(1000), SAMPLES)
     columns = names(features) + options.get("categorical", [])
     places = pd.DataFrame(itertools.product(PLACES[features], repeat=features))
@@ -91,12 +98,16 @@ def coverage(case: str, size: Size) -> Iterator[Row]:
         )
     )
     width = ((result.upper - result.lower) / (2 * margin)).median()
-    yield {
-        "Simulation": case,
-        "Least coverage": f"{covered.min():.0%}",
-        "Mean": f"{covered.mean():.0%}",
-        "Least, of ± 1.96 errors": f"{plain.min():.0%}",
-        "Median width over that": ratio(width),
+    others = (value if name == "kernel" else name for name, value in options.items())
+    return {
+        "True curve": SHAPES[curve],
+        "Features": str(features),
+        "Degree": str(options.get("degree", 0)),
+        "Options": ", ".join(f"`{each}`" for each in others if each != "degree"),
+        "Band, worst point": f"{covered.min():.0%}",
+        "Band, mean": f"{covered.mean():.0%}",
+        "Plain range, worst point": f"{plain.min():.0%}",
+        "Band's width over plain": ratio(width),
     }
 
 
@@ -144,5 +155,4 @@ def cost(case: str, size: Size) -> Iterator[Row]:
 
 if __name__ == "__main__":
     logging.disable(logging.WARNING)  # tuning's notices would break up the tables
-    cases = {case: partial(coverage, case) for case in SMOOTH | OTHERS}
-    harness.main(cases | {case: partial(cost, case) for case in TIMED}, __doc__)
+    harness.main({"coverage": coverage} | {case: partial(cost, case) for case in TIMED}, __doc__)

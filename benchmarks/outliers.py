@@ -16,11 +16,11 @@ import dasknw
 
 LOESS = {"bandwidth": 1, "kernel": "tricube", "degree": 1}
 SIMULATIONS: dict[str, tuple[int, dict[str, Any]]] = {  # features, options
-    "curve, tuned": (1, {}),
-    "curve, LOESS of 100 rows": (1, LOESS | {"neighbors": 100}),
-    "map, tuned": (2, {}),
-    "map, degree 1": (2, {"bandwidth": 0.03, "degree": 1}),
-    "series, forward": (0, {"bandwidth": "2d", "validation": "forward"}),
+    "One feature, tuned": (1, {}),
+    "One feature, LOESS on 100 neighbours": (1, LOESS | {"neighbors": 100}),
+    "Two features, tuned": (2, {}),
+    "Two features, degree 1": (2, {"bandwidth": 0.03, "degree": 1}),
+    "A time series, `forward`": (0, {"bandwidth": "2d", "validation": "forward"}),
 }
 TIMED: dict[str, tuple[int, int, dict[str, Any]]] = {  # rows, features, options
     "curve": (2_000_000, 1, {"bandwidth": 0.01}),
@@ -62,11 +62,11 @@ def spikes(size: Size) -> Iterator[Row]:
                     flagged[robust] = (rows.z_score.abs() > 4).groupby(rows.spike).mean()
             clean, found = flagged[3]
             yield {
-                "Simulation": name,
+                "Job": name,
                 "Spikes": f"{share:.0%}",
-                "Flagged without robust": f"{flagged[0][True]:.1%}",
-                "With robust = 3": f"{found:.1%}",
-                "Clean rows flagged": f"{clean:.3%}",
+                "Found without `robust`": f"{flagged[0][True]:.1%}",
+                "Found with `robust = 3`": f"{found:.1%}",
+                "Clean rows flagged, with `robust = 3`": f"{clean:.3%}",
             }
 
 

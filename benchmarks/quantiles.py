@@ -43,14 +43,17 @@ def tails(size: Size) -> Iterator[Row]:
         found = predicted(*sample(size(rows), features, 0), new, quantiles=LEVELS, **options)
         passed = pd.DataFrame(
             {
-                "Below 5%": outcomes < found["quantile_0.05"],
-                "Above 95%": outcomes > found["quantile_0.95"],
+                "Below `quantile_0.05`": outcomes < found["quantile_0.05"],
+                "Above `quantile_0.95`": outcomes > found["quantile_0.95"],
             }
         )
         thirds = passed.groupby((3 * new[:, 0]).astype(int)).mean()
-        row = {"Rows, features": f"{size(rows):,}, {features}", "Options": str(options or "")}
+        k = options.get("neighbors")
+        window = {None: "Tuned bandwidth", "auto": "Tuned `neighbors`"}.get(k, f"{k} `neighbors`")
+        row = {"Rows": f"{size(rows):,}", "Features": str(features), "Window": window}
+        row["Degree"] = str(options.get("degree", 0))
         for name, share in passed.mean().items():
-            row[name] = f"{share:.1%} (thirds: {', '.join(f'{each:.1%}' for each in thirds[name])})"
+            row[name] = f"{share:.1%} ({thirds[name].min():.1%} to {thirds[name].max():.1%})"
         yield row
 
 

@@ -114,8 +114,8 @@ def coverage(_: Size) -> Iterator[Row]:
         ("Poisson", "poisson", -1, 0),
         ("Poisson, rare", "poisson", -5, 0),
         ("Poisson, overdispersed", "poisson", 0, 1),
-        ("binomial", "binomial", 0, 0),
-        ("binomial, rare", "binomial", -5, 0),
+        ("Binomial", "binomial", 0, 0),
+        ("Binomial, rare", "binomial", -5, 0),
     ]:
         rate = truth(points, family, level)
         for degree in (0, 1):
@@ -133,11 +133,12 @@ def coverage(_: Size) -> Iterator[Row]:
             errors = np.sqrt((found["std_error"] ** 2).mean(axis=0))
             width = np.median((found["upper"] - found["lower"]) / (2 * 1.96 * errors))
             yield {
-                "Counts": f"{label}, degree {degree}",
-                "Least coverage": f"{covered.min():.0%}",
-                "Mean coverage": f"{covered.mean():.0%}",
-                "Width over ±1.96 errors": f"{width:.2f}",
-                "Error over true spread": f"{np.median(errors / found['prediction'].std(0)):.2f}",
+                "Counts": label,
+                "Degree": str(degree),
+                "Band, worst point": f"{covered.min():.0%}",
+                "Band, mean": f"{covered.mean():.0%}",
+                "Band's width over plain": ratio(width),
+                "`std_error` over true": f"{np.median(errors / found['prediction'].std(0)):.2f}",
                 "Outcomes in range": f"{inside.mean():.1%}",
             }
 

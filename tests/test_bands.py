@@ -50,6 +50,14 @@ def test_errors_are_the_true_spread_under_any_weights(noise):
     assert_allclose(errors, by_place[["prediction", "gradient_x"]].std(), rtol=0.12)
 
 
+def test_a_parabolas_error_allows_for_noise_that_rises_towards_the_edge():
+    rng, train, query = trials(400, [0.0])
+    train["y"] = rng.normal(0, np.exp(-12 * train.x))
+    options = JOB | {"bandwidth": 0.5, "kernel": "triangular", "degree": 2}
+    result = support.score("pruned", train, query, **options)
+    assert_allclose(result.std_error.mean(), result.prediction.std(), rtol=0.12)
+
+
 @pytest.mark.parametrize("counts", [False, True])
 def test_errors_at_degree_2_allow_for_exposures_that_vary_across_the_window(counts):
     rng, train, query = trials(400, [0.1, 0.5])

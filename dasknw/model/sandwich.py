@@ -17,6 +17,7 @@ from dasknw.model.terms import SQUARED_WEIGHT, Monomial, Term
 
 _NO_FREEDOM = 1e-9  # a smaller share of the mass left for residuals is lost in rounding
 _MOST_EXPANDED = 6  # terms in the basis, which then takes 203 sums for the sandwich
+_MOST_CURVED = 3  # the same at degree 2: a parabola in one feature, as at a discontinuity
 _MOST_WEIGHTED = 15  # which take 775 sums at degree 2, and 3,860 at degree 1
 
 
@@ -27,7 +28,7 @@ def terms(signature: KernelSignature, weighted: bool = False) -> Iterator[Term]:
     would then be far off, so `weighted` rows are worth many more sums.
     """
     layout, size = signature.layout, len(signature.basis(signature.degree))
-    cheap = signature.degree < 2 and size <= _MOST_EXPANDED
+    cheap = size <= (_MOST_EXPANDED if signature.degree < 2 else _MOST_CURVED)
     factors = 4 if cheap or (weighted and size <= _MOST_WEIGHTED) else 2
     yield from map(Term, layout.of_targets(2))
     for power in range(3):

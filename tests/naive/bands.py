@@ -46,7 +46,7 @@ class Window:
         return np.linalg.norm(np.bincount(self.clusters, shares * self.fit.residuals)) * factor**0.5
 
     def independent_error(self, shares):
-        most = 15 if self.weighted else 6 * (max(self.fit.powers) < 2)
+        most = 15 if self.weighted else 6 if max(self.fit.powers) < 2 else 3
         if len(self.fit.powers) > most:
             return self.pooled_error(shares)
         return np.linalg.norm(shares * self.fit.residuals) / np.sqrt(self.left)

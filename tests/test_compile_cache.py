@@ -73,6 +73,24 @@ def test_processes_that_start_together_leave_code_that_the_next_one_uses(raced):
     assert entries(raced) == before
 
 
+def test_functions_with_like_names_keep_their_own_code_and_load_without_the_compiler(tmp_path):
+    source = (
+        "from dasknw.simd.compiler import compiled\n@compiled\ndef {}(x: int) -> int: return {}"
+    )
+    for module, name, value in (("a", "scan", 1), ("b", "scan", 2), ("c", "_scan", 3)):
+        (tmp_path / f"{module}.py").write_text(source.format(name, value))
+    program = "import a, b, c, sys; print(c._scan(0), b.scan(0), a.scan(0), *sys.modules)"
+    env = os.environ | {"DASKNW_CACHE_DIR": str(tmp_path / "compiled")}
+    command = [sys.executable, "-c", program]
+    subprocess.check_output(command, env=env, cwd=tmp_path)
+    first = entries(tmp_path)
+    words = subprocess.check_output(command, env=env, cwd=tmp_path, text=True).split()
+    assert words[:3] == ["3", "2", "1"]
+    assert len(first) == 6
+    assert entries(tmp_path) == first
+    assert "scipy.linalg" not in words
+
+
 def test_a_second_install_of_the_same_source_leaves_the_first_warm(raced, tmp_path):
     folder = shutil.copytree(raced, tmp_path / "compiled")
     shutil.copytree(Path(dasknw.__file__).parent, tmp_path / "dasknw", copy_function=shutil.copy)

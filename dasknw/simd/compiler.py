@@ -1,8 +1,8 @@
 """Compiles with Numba on first use, and keeps the machine code in a cache that is safe to share.
 
 Numba's cache gives wrong numbers when two processes add different variants to one index, and
-misses edits to other files. So each variant here has one signature and an index of its own, in a
-folder named for the source, its install and the processor. Racing processes write the same thing.
+misses edits to other files. So each variant here has one signature and a folder of its own, in one
+that is named for the source, its install and the processor. Racing processes write the same thing.
 """
 
 import hashlib
@@ -21,6 +21,8 @@ from typing import Annotated, Any, ParamSpec, TypeVar, get_type_hints
 import numba
 import numpy as np
 from llvmlite import binding
+from numba.core.caching import FunctionCache, NullCache
+from numba.core.runtime import rtsys
 
 from dasknw.installation import source_digest
 
@@ -53,9 +55,11 @@ _log = logging.getLogger("dasknw")
 def compiled(function: Callable[Parameters, Returned]) -> Callable[Parameters, Returned]:
     """Compile a serial function that releases the GIL, for the types that it is annotated with."""
 
+    tuples = any(hasattr(hint, "_fields") for hint in function.__annotations__.values())
+
     @wraps(function)
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Returned:
-        return specialised(function)(*map(_declared, args), **kwargs)
+        return specialised(function)(*(map(_declared, args) if tuples else args), **kwargs)
 
     return call
 
@@ -91,8 +95,12 @@ def specialised(function: Callable[..., Any], **constants: int) -> Callable[...,
     """As `compiled`, with these values for some of the function's global constants."""
     signature = _types(function)
 
-    def build(named: Callable[..., Any], cached: bool) -> Any:
-        return numba.njit(signature, nogil=True, error_model="numpy", cache=cached)(named)
+    def build(named: Callable[..., Any], store: Any) -> Any:
+        code: Any = numba.njit(nogil=True, error_model="numpy")(named)
+        code._cache = store
+        code.compile(signature)
+        code.disable_compile()
+        return code
 
     return variant(function, tuple(constants.items()), build, True, **constants)
 
@@ -101,11 +109,11 @@ _variants: dict[tuple, Any] = {}
 
 
 def variant(
-    function: Any, key: tuple, build: Callable[[Any, bool], Any], keep: bool = True, **names: Any
+    function: Any, key: tuple, build: Callable[[Any, Any], Any], keep: bool = True, **names: Any
 ) -> Any:
-    """Return `build(function, cached)`, made once for each key, with `names` as extra globals.
+    """Return `build(function, store)`, made once for each key, with `names` as extra globals.
 
-    With `keep`, the code is also kept on disk, so the key's `repr` must say all about it.
+    `store` is a cache for Numba. With `keep` it is on disk, so the key's `repr` must say all.
     """
     if (found := _variants.get((function, key))) is not None:
         return found
@@ -117,26 +125,39 @@ def variant(
         return _variants[function, key]
 
 
-def _built(function: Any, build: Callable[[Any, bool], Any], folder: Path | None) -> Any:
+def _built(function: Any, build: Callable[[Any, Any], Any], folder: Path | None) -> Any:
     if folder is None:
-        return build(function, False)
-    pattern = f"*/*{function.__qualname__}*"
-    if not _sealed(list(folder.glob(f"{pattern}.nb[ic]"))):
-        _say_compiling()
-        for path in folder.glob(pattern):
-            path.unlink(missing_ok=True)
-    config: Any = numba.config
-    theirs, config.CACHE_DIR = config.CACHE_DIR, str(folder)
+        return build(function, NullCache())
+    folder /= f"{function.__module__}.{function.__qualname__}"
     try:
-        built = build(function, True)
+        if not _sealed(list(folder.glob("*/*.nb[ic]"))):
+            _say_compiling()
+            for path in folder.glob("*/*"):
+                path.unlink(missing_ok=True)
+        built = build(function, _Store(function, folder))
     except (OSError, RuntimeError):  # the disk is full, or Numba cannot use the folder
-        return build(function, False)
-    finally:
-        config.CACHE_DIR = theirs
+        return build(function, NullCache())
     with suppress(OSError):
-        for path in folder.glob(f"{pattern}.nb[ic]"):
+        for path in folder.glob("*/*.nb[ic]"):
             _seal(path).touch()
     return built
+
+
+class _Store(FunctionCache):
+    """Numba's cache of one function, in a folder of our choice."""
+
+    def __init__(self, function: Any, folder: Path) -> None:
+        config: Any = numba.config
+        theirs, config.CACHE_DIR = config.CACHE_DIR, str(folder)
+        try:
+            super().__init__(function)
+        finally:
+            config.CACHE_DIR = theirs
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        """Start only Numba's runtime. Its own method imports the whole compiler, and SciPy."""
+        rtsys.initialize(target_context)
+        return self._load_overload(sig, target_context)
 
 
 def _seal(path: Path) -> Path:

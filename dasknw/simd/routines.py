@@ -11,6 +11,7 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
+from numba.core.ccallback import CFunc
 from numba.extending import intrinsic
 
 from dasknw.simd.compiler import inlined, variant
@@ -27,9 +28,11 @@ def routine(trace: Callable[..., Lanes | None], *key: Any, keep: bool = True) ->
     returns the first lane of what it returns.
     """
 
-    def build(function: Any, cached: bool) -> int:
+    def build(function: Any, store: Any) -> int:
         function.__globals__["_body"] = _traced(trace, key)
-        code = numba.cfunc(_SIGNATURE, cache=cached)(function)
+        code: Any = CFunc(function, (_SIGNATURE.args, _SIGNATURE.return_type), {}, {})
+        code._cache = store
+        code.compile()
         _held.append(code)
         return int(code.address or 0)
 

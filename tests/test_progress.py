@@ -59,6 +59,7 @@ def test_scoring_rises_in_small_steps_within_its_tasks(shares, monkeypatch, rout
     whole = model.predict(X)
     shares.clear()
     monkeypatch.setattr(accumulators, "_FIRST_PAIRS", 1)
+    monkeypatch.setattr(meters, "_BRIEF_SECONDS", 0)
     monkeypatch.setattr("dasknw.engine.blocks._SHOWN_NANOSECONDS", 0)
     assert (model.predict(X) == whole).all()
     assert np.diff([0, *sorted(shares["Scoring"]), 1]).max() < 0.3
@@ -72,6 +73,7 @@ def test_tuning_is_one_phase_over_all_its_passes(shares):
 
 def test_a_stopped_job_ends_within_a_batch(monkeypatch):
     monkeypatch.setattr(accumulators, "_FIRST_PAIRS", 1)
+    monkeypatch.setattr(meters, "_BRIEF_SECONDS", 0)
     model = dasknw.KernelRegressor(0.1, route="direct").fit(X, X[:, 0])
     checks = iter(range(100))
     with pytest.raises(Stopped), Meter(stopped=lambda: next(checks) > 4):

@@ -23,6 +23,7 @@ from dasknw.engine.description import describe
 from dasknw.engine.plan import make_plan
 from dasknw.engine.scoring import execute, keep
 from dasknw.errors import DasknwError, InputError
+from dasknw.routes.pairwise import accumulators
 
 SIZES = ("small", "medium", "large", "huge")
 START = pd.Timestamp("2024-03-01")
@@ -380,3 +381,25 @@ def test_hundreds_of_features_are_measured_in_a_loop(metric, bandwidth):
     assert_matches_reference(
         "direct", rows[5:], rows[:5], metric=metric, bandwidth=bandwidth, **options
     )
+
+
+@pytest.fixture
+def dealt(monkeypatch):
+    """Every query is taken alone, with the rows across the lanes."""
+    monkeypatch.setattr(accumulators, "_DEALT_ROWS", 0)
+    monkeypatch.setattr(accumulators, "_FEW_LANES", math.inf)
+
+
+@pytest.mark.filterwarnings("ignore:.*[sS]kipp")
+@pytest.mark.parametrize(
+    ("case", "route"),
+    [
+        ("narrow", "direct"),
+        ("groups", "pruned"),
+        ("linear line", "pruned"),
+        ("biweight plane", "moments"),
+        ("neighbors with ties", "pruned"),
+    ],
+)
+def test_lone_queries_match_the_reference(case, route, dealt):
+    assert_matches_reference(route, TRAIN, QUERY, **options_of(case))

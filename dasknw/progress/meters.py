@@ -12,6 +12,7 @@ from contextvars import ContextVar
 from typing import Any
 
 _SLICE_SECONDS = 0.25
+_BRIEF_SECONDS = 0.005  # shorter calls would leave threads queueing for Python's lock
 _lock = threading.Lock()
 _UNMETERED = nullcontext()
 
@@ -116,5 +117,6 @@ def in_slices(work: Callable[[slice], None], count: int, first: int) -> None:
         began, stop = time.perf_counter(), min(start + size, count)
         with part((stop - start) / count):
             work(slice(start, stop))
-        growth = min(_SLICE_SECONDS / (time.perf_counter() - began + 1e-9), 8)
-        start, size = stop, min(int(size * growth) + 1, most)
+        rate = size / (time.perf_counter() - began + 1e-9)
+        cautious = min(rate * _SLICE_SECONDS + 1, 8 * size, most)  # later items may be far slower
+        start, size = stop, int(max(cautious, rate * _BRIEF_SECONDS))

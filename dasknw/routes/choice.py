@@ -45,15 +45,13 @@ def choose_route(work: Workload, earlier: Sequence[Route]) -> Route:
     fit, forced, pairs = work.fit, work.fit.options.route, work.rows * work.queries
     if forced == "auto" and not work.cached and (cost := pairs * pair(fit)) < _TINY:
         return ROUTES["direct"](fit, cost, "the job is small")
-    serving = serving_routes(fit)
     if forced != "auto":
-        return replace(_priced(serving[forced], work, earlier), reason=_ASKED)
-    cacheable = work.cached and any(issubclass(route, SummaryRoute) for route in serving.values())
+        return replace(_priced(serving_routes(fit)[forced], work, earlier), reason=_ASKED)
+    summaries = (route for route in ROUTES.values() if issubclass(route, SummaryRoute))
+    cacheable = work.cached and any(lifted.serves(route, fit) for route in summaries)
     if pairs < _OBVIOUS_PAIRS and not cacheable:
-        suited = (
-            route for route in serving.values() if route.suits_small(work) and route.serves(fit)
-        )
-        return next(suited, serving["direct"])(fit, pairs * pair(fit), "the job is small")
+        suited = (each for each in ROUTES.values() if each.suits_small(work) and each.serves(fit))
+        return next(suited, ROUTES["direct"])(fit, pairs * pair(fit), "the job is small")
 
     def over_many_nights(route: Route) -> float:
         """Tomorrow a summary needs only the new rows, and new queries would need every pair."""
@@ -63,7 +61,8 @@ def choose_route(work: Workload, earlier: Sequence[Route]) -> Route:
         return (route.cost - 1e9) / 8 if kept else route.cost
 
     priced = sorted(
-        (_priced(each, work, earlier) for each in serving.values()), key=lambda r: r.cost
+        (_priced(each, work, earlier) for each in serving_routes(fit).values()),
+        key=lambda r: r.cost,
     )
     best = min(priced, key=over_many_nights)
     why = "it costs least" if best is priced[0] else "its summaries can be cached"

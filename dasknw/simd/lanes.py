@@ -82,9 +82,14 @@ class Index(Traced):
     __lshift__, __rshift__ = _operator("shl"), _operator("ashr")
     __and__, __or__ = _operator("and_"), _operator("or_")
 
-    def min(self, other: int) -> "Index":
+    def min(self, other: "Index | int") -> "Index":
         emit, limit = builder.get(), self.like(other).value
         return Index(emit.select(emit.icmp_signed("<", self.value, limit), self.value, limit))
+
+    def in_lanes(self) -> "Lanes":
+        """Return one integer as a float, in every lane."""
+        number = builder.get().sitofp(self.value, DOUBLE)
+        return Lanes(builder.get().bitcast(number, ir.VectorType(DOUBLE, 1))).shuffled([0] * LANES)
 
     def nonzero(self) -> Mask:
         return Mask(builder.get().icmp_signed("!=", self.value, self.like(0).value))
@@ -160,9 +165,11 @@ class Lanes(Traced):
     def bits(self) -> Index:
         return Index(builder.get().bitcast(self.value, ir.VectorType(INTEGER, self.width)))
 
-    def shuffled(self, order: list[int]) -> "Lanes":
+    def shuffled(self, order: list[int], more: "Lanes | None" = None) -> "Lanes":
+        """Return these lanes. Those of `more` are numbered on from its own."""
+        more = self if more is None else more
         mask = ir.Constant(ir.VectorType(ir.IntType(32), len(order)), order)
-        return Lanes(builder.get().shuffle_vector(self.value, self.value, mask))
+        return Lanes(builder.get().shuffle_vector(self.value, more.value, mask))
 
     def total(self) -> "Lanes":
         """Return the sum of the lanes, as a vector of one."""
@@ -193,6 +200,14 @@ def vector(values: Iterable[float]) -> Lanes:
     """Return a constant with its own value in each lane."""
     numbers = list(map(float, values))
     return Lanes(ir.Constant(ir.VectorType(DOUBLE, len(numbers)), numbers))
+
+
+def joined(parts: list[Lanes]) -> Lanes:
+    """Return vectors of one width, a power of two of them, end to end."""
+    if len(parts) == 1:
+        return parts[0]
+    low, high = joined(parts[: len(parts) // 2]), joined(parts[len(parts) // 2 :])
+    return low.shuffled([*range(2 * low.width)], high)
 
 
 def _index(value: Index | int) -> ir.Value:

@@ -39,7 +39,7 @@ def sums_from(fit: Fit, sources: Sources, block: Queries) -> Sums:
     asked = asked._replace(levels=np.empty((len(nodes), len(accuracy.powers))))
 
     groups, group = fit.encoder.scale.centres.shape[1], np.zeros(len(nodes), np.int64)
-    first, end, root, leaf = walks.bundled(nodes, groups).T
+    first, end, root, leaf = walks.bundled(nodes, groups, LANES).T
     # Spare lanes repeat their leaf's last query.
     members = order[np.minimum(first[:, None] + np.arange(LANES), end[:, None] - 1)]
     group[leaf] = root

@@ -10,7 +10,16 @@ from dasknw.model.fit import Fit
 from dasknw.model.sums import Sums
 from dasknw.progress.meters import in_slices
 from dasknw.routes.distinct import merge_identical, within
-from dasknw.routes.pairwise import bounds, equivalents, functions, products, tiles, tree, walks
+from dasknw.routes.pairwise import (
+    bounds,
+    dealt,
+    equivalents,
+    functions,
+    products,
+    tiles,
+    tree,
+    walks,
+)
 from dasknw.routes.pairwise.products import Operands
 from dasknw.routes.pairwise.tree import Tree
 from dasknw.simd.lanes import LANES
@@ -19,6 +28,8 @@ from dasknw.simd.routines import routine
 FEW_QUERIES = 64  # a tree over rows that are not in cache costs as much as scanning for so many
 _SLAB_BYTES = 1 << 18  # of rows, which then stay in the second-level cache
 _FIRST_PAIRS = 1 << 27  # that a first call may weigh, which shows how long the next may be
+_FEW_LANES = 3  # of a bundle. With no more queries than that, dealing rows to each costs less
+_DEALT_ROWS = 4096  # in an average group. Fewer would never repay the compiling of another tile
 UNSPLIT = 2**62
 
 
@@ -31,8 +42,13 @@ class InLanes:
     def __init__(self, fit: Fit, queries: Queries, near: bool) -> None:
         self.fit, self.queries, self.reach = fit, queries.rows, queries.reach
         leaf = UNSPLIT if not near else 1 if queries.apart else LANES
-        self.order, nodes = tree.ordered(fit, queries.rows, queries.live, leaf, min(leaf, LANES))
-        self.bundles = walks.bundled(nodes, fit.encoder.scale.centres.shape[1])
+        self.order, self._nodes = tree.ordered(
+            fit, queries.rows, queries.live, leaf, min(leaf, LANES)
+        )
+        self.bundles = self._bundled(LANES)
+
+    def _bundled(self, size: int) -> np.ndarray:
+        return walks.bundled(self._nodes, self.fit.encoder.scale.centres.shape[1], size)
 
     def routine(self, trace: Callable[..., Any], *key: object) -> int:
         # Code that calls a user's function holds addresses, which another process cannot use.
@@ -56,6 +72,9 @@ class _Summing(InLanes):
     def __init__(self, fit: Fit, queries: Queries, near: bool, start: Sums | None) -> None:
         super().__init__(fit, queries, near)
         self.state = start or Sums.empty(fit.signature, len(queries.rows))
+        self._deals = len(self.order) <= _FEW_LANES * len(self.bundles) and can_deal(fit)
+        if self._deals and len(self.order) > len(self.bundles):
+            self.bundles = self._bundled(1)
 
     def add(self, rows: np.ndarray) -> None:
         if self.reach < np.inf and len(self.order) > FEW_QUERIES:
@@ -70,7 +89,7 @@ class _Summing(InLanes):
         raise NotImplementedError
 
     def _operands(self, rows: np.ndarray, budget: float) -> Operands | None:
-        if not budget:
+        if not budget or self._deals:
             return None
         return products.operands(self.fit, rows, self.queries.take(self.order, axis=0), budget)
 
@@ -78,6 +97,8 @@ class _Summing(InLanes):
         self, rows: np.ndarray, packed: Operands | None
     ) -> tuple[np.ndarray, np.ndarray, int]:
         """Return rows, queries and their routine: as products, if `packed` serves these queries."""
+        if self._deals:
+            return rows, self.queries, self.routine(dealt.add_rows)
         if packed and (queries := packed.queries(self.fit, self.queries, self.order)) is not None:
             return packed.rows, queries, self.routine(products.add_rows, packed.single)
         return rows, self.queries, self.routine(tiles.add_rows)
@@ -134,6 +155,12 @@ class TreeWalk(_Summing):
         else:
             self.run(walks.descend, grown._replace(rows=rows), queries, *rest)
         return "moments" if wholes else "pruned"
+
+
+def can_deal(fit: Fit) -> bool:
+    """Say whether a lone query may have the rows across the lanes."""
+    rows = fit.spread.rows[0]
+    return fit.layout.width <= dealt.MOST_COLUMNS and rows.sum() >= _DEALT_ROWS * len(rows)
 
 
 def products_budget(fit: Fit, queries: int) -> float:

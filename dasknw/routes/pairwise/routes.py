@@ -22,6 +22,7 @@ from dasknw.routes.pairwise.accumulators import (
 from dasknw.routes.pairwise.tree import Tree
 
 _APART = 50  # rows for each neighbour of any query, beyond which their searches share little
+_EDGE_LEAVES = 8  # that a query opens, however narrow its window
 
 
 class Direct(PairRoute):
@@ -93,14 +94,12 @@ class Pruned(PairRoute):
             return streamed
         indexed = _IndexedMoments if cls.wholes else _IndexedPruned
         budget = products_budget(work.fit, work.queries // 16)
-        return indexed(work.fit, cost, index_bytes=size, budget=budget, leaf=cls._leaf(work))
-
-    @classmethod
-    def _leaf(cls, work: Workload) -> int:
-        """A masked box is never taken whole, so windows that hold many rows need large leaves."""
         least, density = leaf_size(work.fit, cls.wholes), work.density
         reached = work.rows * density.group_share * density.share(costs.reach(work)).mean()
-        return int(np.clip(work.fit.layout.masked * reached / 100, least, 8 * least))
+        # A masked box is never taken whole, so windows that hold many rows need large leaves.
+        leaf = int(np.clip(work.fit.layout.masked * reached / 100, least, 8 * least))
+        met = max(_APART * work.fit.neighbors, int(reached) + _EDGE_LEAVES * leaf)
+        return indexed(work.fit, cost, index_bytes=size, budget=budget, leaf=leaf, met=met)
 
     @classmethod
     def _index_bytes(cls, work: Workload) -> float:
@@ -152,6 +151,7 @@ class _IndexedPruned(IndexRoute):
     name, wholes = Pruned.name, False
     budget: float = 0.0  # the share of `tol` for products
     leaf: int = 0  # rows at most
+    met: int = 0  # rows that a typical query meets
 
     @property
     def needs_certifying(self) -> bool:
@@ -173,7 +173,7 @@ class _IndexedPruned(IndexRoute):
 
     def arranged(self, queries: Queries) -> Queries:
         fit, live = self.fit, queries.live
-        apart = 0 < fit.neighbors * len(live) * _APART < fit.spread.rows[0].sum()
+        apart = self.met * len(live) < fit.spread.rows[0].sum()
         return replace(queries, live=tree.ordered(fit, queries.rows, live, 64)[0], apart=apart)
 
     def windows(self, index: list[_Trees], queries: Queries) -> np.ndarray:

@@ -113,6 +113,16 @@ def exponentiate(
 
     `exponents` needs room for a multiple of `EXP_ROWS` rows.
     """
+    raise_shift(signature, top, sums)
+    shifts = sums[SHIFT].shuffled([*range(LANES)] * EXP_ROWS)
+    whole = has_pole(signature.kernel) and not signature.layout.masked  # as every exponent then is
+    degree = 1 if whole else signature.exp_degree
+    with loop(0, count * LANES, LANES * EXP_ROWS) as start:
+        exponents.store(start, exp2(exponents.load(start, shifts.width) - shifts, degree))
+
+
+def raise_shift(signature: KernelSignature, top: Lanes, sums: Memory) -> None:
+    """Make the shift at least `top`, and scale the sums to match."""
     with when((top > sums[SHIFT]).any()):
         shift = top.ceil().max(sums[SHIFT])
         drop = exp2(sums[SHIFT] - shift, 1)  # exact, for whole numbers
@@ -122,11 +132,6 @@ def exponentiate(
         for first, end in pairwise([*starts, len(powers)]):
             with loop(1 + first, 1 + end) as column:
                 sums[column] = sums[column] * drop ** powers[first]
-    shifts = sums[SHIFT].shuffled([*range(LANES)] * EXP_ROWS)
-    whole = has_pole(signature.kernel) and not signature.layout.masked  # as every exponent then is
-    degree = 1 if whole else signature.exp_degree
-    with loop(0, count * LANES, LANES * EXP_ROWS) as start:
-        exponents.store(start, exp2(exponents.load(start, shifts.width) - shifts, degree))
 
 
 def accumulate(

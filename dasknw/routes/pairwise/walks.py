@@ -15,20 +15,21 @@ from dasknw.simd.compiler import (
     IndicesIn,
     Matrix,
     MatrixIn,
+    borrowing,
     compiled,
     inlined,
 )
 from dasknw.simd.lanes import LANES
-from dasknw.simd.routines import at, caller
+from dasknw.simd.routines import at, caller, prefetch
 
 FIRST, END, ROOT, LEAF = range(4)  # a bundle's range in the order of queries, group and node
 _call_tile, _call_judge = caller(add_rows), caller(judge_box)
 
 
 @compiled
-def bundled(nodes: IndexMatrix, roots: int) -> IndexMatrix:
-    """Cut the leaves of a tree of queries into bundles, in order."""
-    bundles = np.empty((nodes[roots - 1, STOP] // LANES + len(nodes), 4), np.int64)
+def bundled(nodes: IndexMatrix, roots: int, size: int) -> IndexMatrix:
+    """Cut the leaves of a tree of queries into bundles of up to `size`, in order."""
+    bundles = np.empty((nodes[roots - 1, STOP] // size + len(nodes), 4), np.int64)
     leaves, count = np.empty(nodes[roots - 1, STOP], np.int64), 0  # by their first queries
     for node in range(len(nodes)):
         if not nodes[node, LEFT] and nodes[node, START] < nodes[node, STOP]:
@@ -37,8 +38,8 @@ def bundled(nodes: IndexMatrix, roots: int) -> IndexMatrix:
         start = nodes[root, START]
         while start < nodes[root, STOP]:
             stop = nodes[leaves[start], STOP]
-            for first in range(start, stop, LANES):
-                bundles[count] = first, min(first + LANES, stop), root, leaves[start]
+            for first in range(start, stop, size):
+                bundles[count] = first, min(first + size, stop), root, leaves[start]
                 count += 1
             start = stop
     return bundles[:count]
@@ -174,6 +175,14 @@ def descend(
     return 0.0
 
 
+@borrowing
+def _expect_children(nodes: np.ndarray, boxes: np.ndarray, node: int) -> None:
+    """Start to load them. For queries that lie apart, each level of a tree is a wait for memory."""
+    for child in range(nodes[node, LEFT], nodes[node, LEFT] + 2):
+        prefetch(at(nodes, child))
+        prefetch(at(boxes, child))
+
+
 @compiled
 def dive(
     rows: MatrixIn,
@@ -208,6 +217,8 @@ def dive(
                 verdict = _call_judge(judge, at(boxes, np.int64(node)), *known)
             while SKIP < verdict < WHOLE and nodes[node, LEFT]:
                 left = nodes[node, LEFT]
+                for child in range(left, left + 2):
+                    _expect_children(nodes, boxes, child)
                 low = _call_judge(judge, at(boxes, left), *known)
                 high = _call_judge(judge, at(boxes, left + 1), *known)
                 node, verdict = np.uint64(left + (high > low)), max(low, high)

@@ -17,7 +17,7 @@ class Command(NamedTuple):
 
 
 def demo(request: Namespace) -> Any:
-    """Score real flights that ship with dasknw, and leave a job file to start from."""
+    """Smooth, forecast and backtest real flights, and leave their job files to start from."""
     from dasknw.demo import run_demo
 
     return run_demo(request.folder)
@@ -62,7 +62,7 @@ def schedule(request: Namespace) -> None:
 
 
 def _add_folder(parser: ArgumentParser) -> None:
-    text = "Where to put the data, the job file and the result. Default: dasknw-demo."
+    text = "Where to put the data, the job files and the results. Default: dasknw-demo."
     parser.add_argument("folder", nargs="?", default="dasknw-demo", metavar="FOLDER", help=text)
 
 

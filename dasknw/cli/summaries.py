@@ -49,20 +49,22 @@ def demo(facts: Facts) -> str:
         "Smoothed departure delay in minutes, on the 15th of each month (New York, 2013):",
         "       " + "".join(f"{month:>5}" for month in calendar.month_abbr[1:]),
         *(f"  {hour}" + "".join(f"{delay:5.0f}" for delay in row) for hour, row in surface.items()),
-        "It describes that year, and is no forecast. Data: nycflights13, Hadley Wickham, CC0.",
+        "This looks back on that year. The data is nycflights13, by Hadley Wickham (CC0).",
         "",
-        "A forecast of delays at JFK on 15 May, made a day ahead from the four weeks before:",
-        "  flight   mean    80% range   actual",
+        "A forecast of six flights' delays at JFK on 15 May, made a day ahead from the four weeks",
+        "before. Its feature is the time of day, with a period of 24 hours:",
+        "  leaves   mean    80% range   actual",
         *(
             f"  {time}{mean:8.0f}{low:7.0f} to {high:3.0f}{actual:8.0f}"
             for time, (mean, low, high, actual) in facts["forecast"].items()
         ),
-        f"In a backtest on {backtest['held_out']:,} flights of those weeks, the range held "
-        f"{inside:.0%}, and the RMSE was {backtest['rmse']:.0f} minutes.",
+        f"A backtest forecast {backtest['held_out']:,} flights of those weeks in the same way.",
+        f"{inside:.0%} of them fell within their range, and the RMSE was "
+        f"{backtest['rmse']:.0f} minutes.",
         "",
-        f"See the whole surface in a browser: {facts['options']['report']}",
-        f"Edit a job file and run it again:   dasknw score {shlex.quote(facts['job'])}",
-        f"Backtest your changes:              dasknw validate {shlex.quote(facts['forecast_job'])}",
+        f"See the whole year in a browser:  {facts['options']['report']}",
+        f"Edit a job file and run it again: dasknw score {shlex.quote(facts['job'])}",
+        f"Backtest your changes:            dasknw validate {shlex.quote(facts['forecast_job'])}",
     ]
     return "\n".join(lines)
 

@@ -54,8 +54,7 @@ def _partitioned(graph: Graph, label: str, at: int, asked: Ref) -> Iterator[Ref]
     plan, executor = graph.plan, graph.executor
     count, step = math.ceil(plan.run.source.rows / plan.batch), math.ceil(plan.batch / _SAMPLED)
     if ("splitters", at) not in graph.kept:
-        shares = graph.assignments(plan.summary_tasks(1))
-        sample = graph.merged(graph.tasks("Indexing", shares, _sample, at, step))
+        sample = graph.collected(_sample, at, step)
         graph.kept["splitters", at] = graph.submit(_splitters, sample, at, count)
     known = graph.routes, at, graph.kept["splitters", at]
     senders = [

@@ -34,6 +34,11 @@ class Graph:
         encoding, args = self.plan.run.model.encoding, (self.routes, *args, self.plan.batch)
         return (each.submit(self.executor, label, encoding, work, *args) for each in assignments)
 
+    def collected(self, work: Callable[..., States], *args: Any) -> Ref:
+        """Merge the states of one pass that only reads, as for an index of the rows."""
+        shares = self.assignments(self.plan.summary_tasks(1))
+        return self.merged(self.tasks("Indexing", shares, work, *args))
+
     def merged(self, refs: Iterable[Ref]) -> Ref:
         return self.executor.reduce(Partial.merged, refs)
 

@@ -68,8 +68,7 @@ def _starts(routes: list[Route], queries: list[Queries], drafts: "Drafts") -> di
 def _in_memory(graph: Graph, label: str, held: list[int], at: int, starts: Ref) -> Iterator[Ref]:
     plan = graph.plan
     if ("passes", at) not in graph.kept:
-        shares = graph.assignments(plan.summary_tasks(1))
-        batches = graph.merged(graph.tasks("Indexing", shares, _encode, held))
+        batches = graph.collected(_encode, held)
         for each in held:
             graph.kept["passes", each] = graph.submit(_index, graph.routes, each, batches)
     count = slab_count(plan, at, _SLAB_VALUES / len(_passes(plan.routes[at]).fit.signature.terms))

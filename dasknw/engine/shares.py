@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dasknw.engine.plan import Plan
+from dasknw.engine.stages import STAGES, FindNeighbors, Sum, Visit
 from dasknw.executors.base import Executor, Ref
 from dasknw.routes.base import READ_NANOSECONDS
 
@@ -30,15 +31,13 @@ def task_sizes(plan: Plan, tasks: Counter[str]) -> dict[str, float]:
     rows, builds = plan.run.source.rows, bool(tasks["Summarising"] or tasks["Indexing"])
     reading = READ_NANOSECONDS * width * rows
     building = builds * min(_BUILD_NANOSECONDS * rows, 0.9 * cost)
-    asking = (cost - building) / (1 + bool(tasks["Finding neighbours"]))
+    asking = (cost - building) / (1 + bool(tasks[FindNeighbors.label]))
     costs = {
         "Summarising": reading + building,
         "Indexing": reading + building,
-        "Finding neighbours": asking,
-        "Summing": asking + reading * (not builds),
-        "Maximising": visiting,
-        "Finding quantiles": visiting,
-        "Clustering errors": visiting,
+        FindNeighbors.label: asking,
+        Sum.label: asking + reading * (not builds),
+        **{stage.label: visiting for stage in STAGES if isinstance(stage, Visit)},
         "Finishing": WRITE_NANOSECONDS * width * plan.queries.rows,
     }
     total = sum(each for stage, each in costs.items() if tasks[stage]) or 1

@@ -238,7 +238,20 @@ def _corrected(
     return Drafts(each, drafts.files_read | sums.files_read)
 
 
-class Maximise(Stage):
+class Visit(Stage):
+    """Takes the queries past their rows once more, to add to their drafts what sums cannot give."""
+
+    def submit(self, graph: Graph, block: Block) -> Block:
+        for at in (at for at, route in enumerate(graph.plan.routes) if self.wanted(route)):
+            block = block._replace(drafts=self.filled(graph, at, block))
+        return block
+
+    def filled(self, graph: Graph, at: int, block: Block) -> Ref:
+        """Return the block's drafts, with that of one route completed."""
+        raise NotImplementedError
+
+
+class Maximise(Visit):
     """Fits a family's slopes by Newton's method, from the constant that has been summed."""
 
     label = "Maximising"
@@ -247,11 +260,12 @@ class Maximise(Stage):
         return bool(route.passes)
 
     def submit(self, graph: Graph, block: Block) -> Block:
+        """All routes share each step's pass over the rows."""
         drafts = likelihood.maximised(graph, self.label, block.queries, block.drafts)
         return block._replace(drafts=drafts)
 
 
-class FindQuantiles(Stage):
+class FindQuantiles(Visit):
     """Ranks the rows in each query's window."""
 
     label = "Finding quantiles"
@@ -259,14 +273,12 @@ class FindQuantiles(Stage):
     def wanted(self, route: Route) -> bool:
         return bool(route.fit.options.quantiles)
 
-    def submit(self, graph: Graph, block: Block) -> Block:
-        drafts, size = block.drafts, sum(chunk.rows for chunk in block.chunks)
-        for at in (at for at, route in enumerate(graph.plan.routes) if self.wanted(route)):
-            drafts = quantiles.filled(graph, self.label, at, size, block.queries, drafts)
-        return block._replace(drafts=drafts)
+    def filled(self, graph: Graph, at: int, block: Block) -> Ref:
+        size = sum(chunk.rows for chunk in block.chunks)
+        return quantiles.filled(graph, self.label, at, size, block.queries, block.drafts)
 
 
-class ClusterErrors(Stage):
+class ClusterErrors(Visit):
     """Adds up the scores of each cluster in each query's window."""
 
     label = "Clustering errors"
@@ -274,11 +286,8 @@ class ClusterErrors(Stage):
     def wanted(self, route: Route) -> bool:
         return bool(route.fit.encoder.clusters)
 
-    def submit(self, graph: Graph, block: Block) -> Block:
-        drafts = block.drafts
-        for at in (at for at, route in enumerate(graph.plan.routes) if self.wanted(route)):
-            drafts = clusters.filled(graph, self.label, at, block.queries, drafts)
-        return block._replace(drafts=drafts)
+    def filled(self, graph: Graph, at: int, block: Block) -> Ref:
+        return clusters.filled(graph, self.label, at, block.queries, block.drafts)
 
 
 STAGES = (FindNeighbors(), Sum(), Recompute(), Maximise(), FindQuantiles(), ClusterErrors())

@@ -54,8 +54,7 @@ def _tree(graph: Graph, at: int, sample: Sampler | None) -> Ref:
     if sample and graph.plan.routes[at].visits.index_bytes:
         rows = graph.submit(_sampled, graph.routes, at, _tree(graph, at, None), sample)
     else:
-        shares = graph.assignments(graph.plan.summary_tasks(1))
-        rows = graph.merged(graph.tasks("Indexing", shares, _encode, at, sample))
+        rows = graph.collected(_encode, at, sample)
     return graph.kept.setdefault(key, graph.submit(_index, graph.routes, at, rows))
 
 

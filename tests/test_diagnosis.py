@@ -117,6 +117,20 @@ def test_bias_and_variance_follow_their_formulas_and_flag_a_wide_window(diagnose
     assert warning.startswith("The window is too wide")
 
 
+@pytest.mark.parametrize("family", [None, "poisson"])
+def test_queries_too_far_for_a_slope_are_unsupported_too(diagnose, family):
+    train, query = wiggly(300).eval("y = abs(y)"), pd.DataFrame({"x0": [0.2, 0.5, 0.7, 500]})
+    found = diagnose(train, query, bandwidth=0.05, degree=1, family=family)
+    assert found["support"]["unsupported"] == 0.25
+
+
+def test_two_classes_share_one_verdict(diagnose):
+    train = wiggly(300)
+    found = diagnose(train.assign(y=np.where(train.y > 0, "up", "down")), bandwidth=0.02)
+    assert found["verdict"].startswith("Local regression suits")
+    assert found["verdict"].count("Local regression") == 1
+
+
 def test_queries_without_support_are_counted(diagnose):
     query = pd.DataFrame({"x0": [0.5] * 5 + [0.001, 3, 4, None, None]})
     found = diagnose(wiggly(), query, bandwidth=0.01)

@@ -173,6 +173,8 @@ def test_incomplete_rows_are_skipped_with_a_warning(y):
         ({"by": "shop"}, (FRAME, Y), "'shop' is missing from X"),
         ({"workers": 0}, (X, Y), "workers"),
         ({}, (X[:, 0], Y), "Reshape"),
+        ({}, (pd.Series(Y), Y), r"X is a Series.*iloc"),
+        ({}, (X, "price"), "y is the text 'price'"),
         ({}, (X, Y[1:]), "200, 199"),
         ({}, (X, Y, -np.ones(200)), "negative"),
         ({}, (X, Y, 2.0), "one weight for each row"),
@@ -231,3 +233,10 @@ def test_score_skips_missing_targets_and_gives_missing_predictions_the_mean():
     model = KernelRegressor(0.5, kernel="uniform").fit([[0], [1]], [0, 6])
     actual = pd.Series([0, 6, 9, None], dtype="Int64")  # its mean is 5, and 9 has no support
     assert model.score([[0], [1], [9], [0]], actual) == pytest.approx(1 - 16 / 42)
+
+
+def test_a_list_of_records_is_a_table():
+    frame = pd.DataFrame(X).add_prefix("column ")
+    model = KernelRegressor(0.3).fit(frame.to_dict("records"), Y)
+    assert list(model.feature_names_in_) == list(frame)
+    assert list(model.predict(frame[:3].to_dict("records"))) == list(model.predict(frame[:3]))

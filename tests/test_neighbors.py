@@ -3,8 +3,10 @@
 import numpy as np
 import pandas as pd
 import pytest
+from numpy.testing import assert_array_equal
 from support import assert_promise_kept, frame_of, prepare, score
 
+from dasknw import KernelRegressor
 from dasknw.engine.plan import make_plan
 from dasknw.routes.pairwise import costs, neighbors
 from dasknw.routes.pairwise.routes import Pruned
@@ -99,3 +101,12 @@ def test_products_in_a_tree_yield_to_distances_for_far_queries(check, rng, far):
     train, query = (table(rng, 9000).assign(c=rng.random(9000)) for _ in range(2))
     query.loc[0, "a"] += far
     check(train, query, every=300, **PLANE | {"features": list("abc"), "bandwidth": 0.05})
+
+
+@pytest.mark.parametrize(("given", "rows"), [(1.0, 49), ("1.0", 49), (1, 1), ("1", 1)])
+def test_one_is_a_row_and_the_fraction_one_is_all_of_them(rng, given, rows):
+    x, y = rng.random((49, 1)), rng.random(49)
+    model = KernelRegressor(1, kernel="uniform", neighbors=given).fit(x, y)
+    again = KernelRegressor(1, kernel="uniform", neighbors=model.neighbors_).fit(x, y)
+    for each in (model, again):
+        assert_array_equal(each.predict_frame(x).kernel_mass, rows)

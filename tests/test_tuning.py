@@ -97,6 +97,7 @@ def test_a_best_score_at_the_lower_bound_is_reported():
     train["y"] += rng.normal(size=150)
     [notice] = tuned(train).notices
     assert "'x' is at the lower bound" in notice
+    assert not tuned(train.astype({"x": "category"})).notices  # labels may well have to match
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import support
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats
 
 import dasknw
 from dasknw import InputError
@@ -83,7 +84,7 @@ def test_a_fill_value_does_not_spoil_its_own_prediction(tmp_path):
     train.loc[5, "y"] = 9.97e36
     result, _ = validated(tmp_path, train, **MEAN)
     assert_allclose(result.prediction[5], naive.score(train.drop(5), train[5:6], **MEAN).prediction)
-    assert result.z_score[5] > 1e36
+    assert 30 < result.z_score[5] < np.inf
 
 
 @pytest.mark.parametrize("route", ["direct", "cells"])
@@ -128,7 +129,50 @@ def test_metrics_are_those_of_the_written_rows(tmp_path):
     assert {name: record[name] for name in expected} == pytest.approx(expected)
     below = mean(rows.y <= rows["nw_quantile_0.25"])
     assert record["coverage"] == pytest.approx({"outcome": mean(inside), "quantile_0.25": below})
-    assert_allclose(rows.nw_z_score, error / np.hypot(rows.nw_std_dev, rows.nw_std_error))
+
+
+@pytest.mark.parametrize("interval", [None, 0.9])
+def test_a_z_score_is_the_normal_deviate_as_rare_as_the_residual(interval, tmp_path):
+    train = table(200)
+    train.loc[7, "y"] += 3
+    rows, _ = validated(tmp_path, train, **MEAN, interval=interval)
+    others = left_out(train, **MEAN, interval=0.9)
+    t = rows.residual / (others.std_dev * np.sqrt(1 + 1 / others.n_effective))
+    rarity = stats.t.sf(abs(t), others.n_effective - 1)
+    assert_allclose(rows.z_score, np.sign(t) * stats.norm.isf(rarity), 0.005)
+
+
+@pytest.mark.parametrize("options", [{}, {"past_only": "x", "validation": "loo"}])
+def test_short_series_raise_no_more_false_alarms_than_normal_noise_should(options):
+    series, x = np.divmod(np.arange(20_000), 20)
+    train = pd.DataFrame({"g": series, "x": x, "y": np.random.default_rng(0).normal(size=20_000)})
+    job = MEAN | {"train": train, "by": "g", "bandwidth": 4, "degree": 1}
+    z = dasknw.validate(**job, **options).rows.z_score.dropna()
+    assert 0.9 < z.std() < 1.03
+    assert (abs(z) > 3).mean() < 0.004
+
+
+@pytest.mark.parametrize("degree", [0, 1])
+def test_the_z_scores_of_counts_allow_for_overdispersion(degree):
+    random = np.random.default_rng(0)
+    train = pd.DataFrame({"x": random.random(1000), "e": random.uniform(500, 1500, 1000)})
+    train["y"] = 25 * random.poisson(train.e * (1 + train.x) / 25)
+    train.loc[0, "y"] *= 3
+    job = MEAN | {"train": train, "family": "poisson", "exposure": "e", "degree": degree}
+    z = dasknw.validate(**job).rows.z_score
+    assert list(np.flatnonzero(abs(z) > 4)) == [0]
+    assert 0.9 < z[1:].std() < 1.1
+
+
+def test_windows_too_small_for_z_scores_are_reported(caplog):
+    hours = pd.date_range("2024-01-01", periods=300, freq="h")
+    train = pd.DataFrame({"x": hours, "y": np.sin(np.arange(300) / 9)})
+    assert dasknw.validate(train=train, **MEAN | {"bandwidth": "10min"}).rows.z_score.isna().all()
+    assert "100% of the held-out rows of 'y' have no z-score" in caplog.text
+    assert 'validation = "loo"' in caplog.text
+    caplog.clear()
+    dasknw.validate(train=train, **MEAN | {"bandwidth": "3h"}, validation="loo")
+    assert "z-score" not in caplog.text
 
 
 def test_spreads_leave_the_row_out_too(tmp_path):
@@ -148,7 +192,9 @@ def test_counts_have_a_deviance_and_labels_an_accuracy(tmp_path):
     expected = rows.prediction * rows.e
     deviances = 2 * (rows.y * np.log(rows.y.clip(1e-300) / expected) - rows.y + expected)
     assert record["deviance"] == pytest.approx(deviances.sum() / rows.e.sum())
-    assert_allclose(rows.z_score, (rows.y - expected) / expected**0.5)
+    shrinkage = rows.z_score / ((rows.y - expected) / expected**0.5)  # beside Pearson's residual
+    assert shrinkage.max() == pytest.approx(1)
+    assert shrinkage.median() > 0.9
     assert 0.88 < record["coverage"]["outcome"] < 0.99
     job = MEAN | {"train": tmp_path / "train", "output": tmp_path / "output", "target": "label"}
     record, rows = dasknw.validate(**job), dasknw.read(tmp_path / "output")
@@ -177,14 +223,25 @@ def test_the_command_leaves_the_scores_of_a_job_alone(tmp_path, capsys):
     job = tmp_path / "job.toml"
     job.write_text("\n".join(f"{k} = {json.dumps(v)}" for k, v in (MEAN | places).items()))
     assert main(["validate", str(job), "--json"]) == 0
-    rmse = json.loads(capsys.readouterr().out)["rmse"]
+    printed = capsys.readouterr()
+    rmse = json.loads(printed.out)["rmse"]
+    assert "output" not in printed.err
     assert not (tmp_path / "scores").exists()
     assert main(["validate", str(job), "--output", str(tmp_path / "held")]) == 0
     assert f"RMSE       {rmse:.4g}" in capsys.readouterr().out
     assert dasknw.read(tmp_path / "held").attrs["run"]["rmse"] == pytest.approx(rmse)
 
 
+def test_errors_in_prices_are_written_out(tmp_path, capsys):
+    table().eval("y = 1e5 * y").to_parquet(path := tmp_path / "rows.parquet")
+    flags = ["--train", str(path), "--target", "y", "--features", "x", "--bandwidth", "0.05"]
+    assert main(["validate", *flags]) == 0
+    assert f" {dasknw.validate(train=path, **MEAN)['rmse']:,.0f}\n" in capsys.readouterr().out
+
+
 def test_faults_are_named(tmp_path):
+    with pytest.raises(InputError, match=r"job file's path, not a DataFrame. .* train=table"):
+        dasknw.validate(table(), **MEAN)
     with pytest.raises(InputError, match=r"training rows have a column 'Residual'.*`prefix`"):
         validated(tmp_path, table().assign(Residual=0, id=range(90)), **MEAN)
     with pytest.raises(InputError, match="No row of 'y' can be predicted from others"):

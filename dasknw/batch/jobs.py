@@ -23,6 +23,11 @@ def load_job(path: JobFile = None, /, **overrides: Any) -> Job:
     The file's relative paths start from its folder, and the overrides' from the current one.
     """
     refuse_windows()
+    if not isinstance(path, str | os.PathLike | None):
+        raise InputError(
+            f"The first argument is a job file's path, not a {type(path).__name__}. Give a table "
+            "as train=table, and a dict of options as **options."
+        )
     written = {} if path is None else _read(Path(path).expanduser())
     if overrides.get("scheduler"):  # it replaces the file's cluster, of either kind
         written = {key: value for key, value in written.items() if key not in Cluster.model_fields}

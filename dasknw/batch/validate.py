@@ -29,6 +29,8 @@ from dasknw.tuning.residuals import Errors, Residuals
 
 log = logging.getLogger("dasknw")
 
+_FEW_UNSCORED = 0.2  # a greater share of the rows without a z-score is worth a warning
+
 
 def validate(job: JobFile = None, **options: Any) -> Backtest:
     """Predict each training row from the rows that `validation` allows it, and return the errors.
@@ -89,7 +91,6 @@ def validate(job: JobFile = None, **options: Any) -> Backtest:
 def _own_job(job: Job, told_where: bool) -> Job:
     """Leave out the queries, and the place that a job file keeps for their scores."""
     if (job.query or job.grid) and job.output and not told_where:
-        log.info("The job's `output` is for its queries. To write the held-out rows, give another.")
         job = job.model_copy(update={"output": None})
     return job.without_queries()
 
@@ -110,4 +111,13 @@ def _check_judged(job: Job, validation: str, metrics: list[dict[str, Any]]) -> N
             raise InputError(
                 f"No row of {name!r} can be predicted from others under the validation "
                 f"{validation!r}: each is alone in its group or its window. Widen the bandwidth."
+            )
+        unscored = 1 - sum(found.get("z_histogram", [found["held_out"]])) / found["held_out"]
+        if unscored > _FEW_UNSCORED:
+            one_sided = validation == "forward" and not (job.past_only or job.validation)
+            log.warning(
+                f"{unscored:.0%} of the held-out rows of {name!r} have no z-score, because their "
+                "windows hold too few rows to show the scatter. To find outliers, give a wider "
+                "`bandwidth`"
+                + (', and validation = "loo" to look both ways in time.' if one_sided else ".")
             )

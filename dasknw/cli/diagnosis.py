@@ -3,6 +3,7 @@
 import textwrap
 
 from dasknw.cli.summaries import Facts, counted, fit_rows, table
+from dasknw.diagnosis.digits import rounded
 
 _METHODS = {
     "kernel": "kernel regression",
@@ -19,7 +20,9 @@ def summary(facts: Facts) -> str:
     parts = [table("Data", fit_rows(facts) | {"rejected": rejected}), _sparsity(facts)]
     for name, found in (facts.get("targets") or {facts["options"]["target"][0]: facts}).items():
         heading = f"Held-out RMSE of {name} ({facts['held_out']:,} rows, {facts['validation']})"
-        errors = (f"  {_METHODS[m]:<18} {e:.4g}" for m, e in found["holdout_rmse"].items())
+        errors = (
+            f"  {_METHODS[m]:<18} {rounded(float(e))}" for m, e in found["holdout_rmse"].items()
+        )
         parts += ["\n".join([heading, *errors]), _tradeoff(found["bias_variance"], facts)]
     words = [f"Verdict: {facts['verdict']}", *(f"Warning: {w}" for w in facts["warnings"])]
     return "\n\n".join([*parts, "\n".join(map(_wrapped, words))])

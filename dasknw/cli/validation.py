@@ -1,6 +1,7 @@
 """The result of `dasknw validate`, for people."""
 
 from dasknw.cli.summaries import Facts, counted, fit_rows, table
+from dasknw.diagnosis.digits import rounded
 
 _MEASURES = {
     "rmse": "RMSE",
@@ -14,7 +15,8 @@ _MEASURES = {
 
 def summary(record: Facts) -> str:
     options, targets = record["options"], record.get("targets")
-    rows = {"result": options["output"], "status": counted(record["status"]), **fit_rows(record)}
+    result = options["output"] or "not written. --output gives each row's residual and z-score"
+    rows = {"result": result, "status": counted(record["status"]), **fit_rows(record)}
     parts = [table(f"Validated in {record['seconds']['total']:.1f} s.", rows)]
     for name, found in (targets or {options["target"][0]: record}).items():
         heading = f"Held-out errors of {name} ({found['held_out']:,} rows, {record['validation']})"
@@ -24,12 +26,14 @@ def summary(record: Facts) -> str:
 
 def _errors(found: Facts, level: float | None) -> dict[str, str]:
     known = (name for name in _MEASURES if found.get(name) is not None)
-    rows = {_MEASURES[name]: f"{float(found[name]):.4g}" for name in known}
+    rows = {_MEASURES[name]: rounded(float(found[name])) for name in known}
     for name, share in found["coverage"].items():
         if share is not None and name == "outcome":
             rows["range"] = f"holds {share:.1%} of the rows, and should hold {level:.1%}"
         elif share is not None:
             rows[name] = f"{share:.1%} of the rows lie at or below it"
     if "outliers" in found:
-        rows["outliers"] = f"{found['outliers']:,} rows have a z-score beyond 4"
+        rows["outliers"] = (
+            f"{found['outliers']:,} of {sum(found['z_histogram']):,} z-scores exceed 4"
+        )
     return rows

@@ -37,7 +37,9 @@ def examine(
     support = sparsity.support(run, trial, ladder[1], queries)
 
     targets, verdicts, warnings = {}, [], [*holdout.notices]
-    for index, name in enumerate(names := run.model.variables.targets):
+    names = run.model.variables.targets
+    mirrored = bool(run.model.variables.classes) and len(names) == 2  # one class tells the other
+    for index, name in enumerate(names):
         scorer = trial.scorer(index, mean[index])
         squares = {method: scorer.squares(values[index]) for method, values in methods.items()}
         squares["kernel"] *= optimism
@@ -55,9 +57,10 @@ def examine(
         if 1 in degrees:
             tuned = {d: charge * scorer.squares(values[index]) for d, values in degrees.items()}
             warned += verdict.on_degree(scorer, squares, tuned, given)
-        prefix = f"{name}: " if len(names) > 1 else ""
-        verdicts.append(prefix + said)
-        warnings += [prefix + warning for warning in warned]
+        if not (mirrored and index):
+            prefix = f"{name}: " if len(names) > 1 and not mirrored else ""
+            verdicts.append(prefix + said)
+            warnings += [prefix + warning for warning in warned]
     return {
         "verdict": " ".join(verdicts),
         "warnings": warnings + verdict.on_sparsity(window, support),

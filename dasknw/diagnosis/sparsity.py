@@ -17,7 +17,7 @@ from dasknw.model.columns import Columns, concatenated, take
 from dasknw.model.features import Feature
 from dasknw.model.probes import evaluate
 from dasknw.model.results import Result
-from dasknw.model.statistics.window import Window
+from dasknw.model.statistics.window import Remoteness, Window
 from dasknw.sources.base import Chunk, Source
 from dasknw.sources.memory import MemorySource
 
@@ -65,7 +65,8 @@ def support(run: Run, trial: Trial, result: Result, queries: Source | None) -> d
     columns, counts, kind = trial.columns, trial.counts, "held-out rows"
     if queries and queries.rows:
         columns, kind = _sample(run, queries, trial.options.query_columns), "queries"
-        [result] = predict(run, [trial.options], MemorySource(columns), extra=[Window()])
+        extra = [Window(), Remoteness()]
+        [result] = predict(run, [trial.options], MemorySource(columns), extra=extra)
         counts = np.ones(len(trial.first(result, "status")))
     status, radii = trial.first(result, "status"), _radii(trial, result)
     edge = np.zeros(len(counts), bool)

@@ -8,7 +8,7 @@ import numpy as np
 from dasknw.diagnosis.trial import Scorer, Trial
 from dasknw.model.kernels import has_pole
 from dasknw.model.results import Result
-from dasknw.model.statistics.window import Gain
+from dasknw.model.statistics.window import Gain, Remoteness
 from dasknw.options import Regression
 
 MULTIPLES = (0.25, 0.5, 0.7, 1.0, 1.4, 2.0, 4.0)
@@ -27,7 +27,8 @@ def ladder(trial: Trial) -> dict[float, Result]:
     windowed = any(widths[feature.name] != math.inf for feature in trial.variables.continuous)
     cancels = has_pole(options.kernel) and not options.neighbors
     multiples = MULTIPLES if windowed and not cancels else (1.0,)
-    results = trial.predict([_widened(trial, options, each) for each in multiples], extra=[Gain()])
+    widened = [_widened(trial, options, each) for each in multiples]
+    results = trial.predict(widened, extra=[Gain(), Remoteness()])
     return dict(zip(multiples, results, strict=True))
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from dasknw.diagnosis.digits import rounded
 from dasknw.diagnosis.trial import Scorer
 from dasknw.options import Regression
 
@@ -29,7 +30,7 @@ def compare(
         return "There is nothing to predict.", ["The target is constant. Check `target`."]
 
     def against(rival: str) -> str:
-        return f"held-out RMSE {rmse[rival]:.4g} against {rmse['kernel']:.4g}"
+        return f"held-out RMSE {rounded(rmse[rival])} against {rounded(rmse['kernel'])}"
 
     useful, sloped = scorer.beats(kernel, mean), scorer.beats(linear, mean)
     curved = scorer.beats(kernel, linear)
@@ -70,8 +71,8 @@ def compare(
     if scorer.beats(ladder[best], kernel, _CLEARLY) and scorer.beats(ladder[best], mean):
         warnings.append(
             f"The window is too {'wide' if best < 1 else 'narrow'}: {best:g} times `{setting}` "
-            f"gives a held-out RMSE of {scorer.average(ladder[best]) ** 0.5:.4g} against "
-            f'{rmse["kernel"]:.4g}. Run `dasknw tune` with {setting} = "auto".'
+            f"gives a held-out RMSE of {rounded(scorer.average(ladder[best]) ** 0.5)} against "
+            f'{rounded(rmse["kernel"])}. Run `dasknw tune` with {setting} = "auto".'
         )
     elif scorer.beats(squares["nearest_neighbor"], kernel, _CLEARLY):
         warnings.append(
@@ -89,8 +90,8 @@ def on_degree(
     if not all(scorer.beats(sloped, flat, _CLEARLY) for flat in (kernel, tuned.get(0, kernel))):
         return []
     return [
-        f"Degree 1 predicts clearly better: held-out RMSE {scorer.average(sloped) ** 0.5:.4g} "
-        f"against {scorer.average(kernel) ** 0.5:.4g}. Add degree = 1 to the job"
+        f"Degree 1 predicts clearly better: held-out RMSE {rounded(scorer.average(sloped) ** 0.5)} "
+        f"against {rounded(scorer.average(kernel) ** 0.5)}. Add degree = 1 to the job"
         + (', with bandwidth = "auto".' if given else ".")
     ]
 

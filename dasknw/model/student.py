@@ -1,4 +1,4 @@
-"""Quantiles of Student's t for millions of different degrees of freedom."""
+"""Student's t, for millions of different degrees of freedom."""
 
 from functools import lru_cache
 
@@ -23,6 +23,16 @@ def half_width(level: float, freedom: np.ndarray) -> np.ndarray:
     if (few := freedom < _SOME).any():
         found[few] = stdtrit(np.where(freedom[few] > _LEAST, freedom[few], np.nan), (1 + level) / 2)
     return found
+
+
+def as_normal(t: np.ndarray, freedom: np.ndarray) -> np.ndarray:
+    """Return the normal deviate that is as rare as t, or NaN below one degree of freedom.
+
+    This is Wallace's formula. It errs towards 0: out to 4, by 3% at most from three degrees on.
+    """
+    freedom = np.where(freedom > _LEAST, freedom, np.nan)
+    size = np.sqrt(freedom * np.log1p(t * t / freedom)) * (8 * freedom + 1) / (8 * freedom + 3)
+    return np.copysign(size, t)
 
 
 @lru_cache(16)

@@ -132,5 +132,6 @@ class Job(Regression, Cluster):
             flags = ", ".join(f"--{name}" for name in missing)
             raise InputError(
                 f"The job has no {', '.join(missing)}. "
-                f"Give each in the job file, as a keyword, or as a flag ({flags})."
+                f"Give {'each' if missing[1:] else 'it'} in the job file, as a keyword, or as a "
+                f"flag ({flags})."
             )

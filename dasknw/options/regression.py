@@ -47,11 +47,17 @@ def _optional_number(allowed: Callable[[float], bool], expected: str) -> Read:
     return Read(values.optional(lambda value: values.number(value, allowed, expected)))
 
 
+# The fraction 1.0 is kept just below 1, so that no comparison or JSON takes it for one row.
+_ALL_ROWS = math.nextafter(1, 0)
+
+
 def _neighbors(value: Any) -> float | str:
     if str(value).lower() == "auto":
         return "auto"
     expected = "a whole number from 1 up, a fraction between 0 and 1, or 'auto'"
     k = values.number(value, lambda k: k > 0 and (k < 1 or k.is_integer()), expected)
+    if k == 1 and "." in str(value):
+        return _ALL_ROWS
     return k if k < 1 else int(k)
 
 
@@ -108,7 +114,8 @@ def _as_features(names: Iterable[str], info: ValidationInfo, *also: str) -> tupl
     found = []
     for name in names:
         if name not in spellings and name.lower() not in spellings:
-            raise ValueError(f"{name!r} is not among the features. {suggestion(name, known)}")
+            remedy = f"{suggestion(name, known)} Or add it to `features`."
+            raise ValueError(f"{name!r} is not among the features. {remedy}")
         found.append(spellings.get(name) or spellings[name.lower()])
     return values.distinct(tuple(found))
 
@@ -159,7 +166,7 @@ class Regression(Options):
         int | float | Literal["auto"] | None, Read(values.optional(_neighbors))
     ] = None
     """Stretch each query's window to its k-th nearest row: a whole number, a fraction of the rows
-    (or of the group's), or "auto"."""
+    (or of the group's), or "auto". 1 is one row, and 1.0 is all of them."""
 
     categorical: Names = ()
     """Features that are labels. Their bandwidth is the weight of a mismatch, from 0 to 1. A target

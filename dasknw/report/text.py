@@ -5,6 +5,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from dasknw.diagnosis.digits import rounded
+
 
 def shown(value: Any) -> str:
     """Write a value on one line, with whatever cannot be printed spelt out."""
@@ -18,7 +20,7 @@ def shown(value: Any) -> str:
     if isinstance(value, int):
         return f"{value:,}"
     if isinstance(value, float):
-        return f"{value:,.0f}" if 10_000 <= abs(value) < 1e13 else f"{value:.4g}"
+        return rounded(value)
     if isinstance(value, dt.datetime):
         return f"{value:%Y-%m-%d %H:%M %Z}".strip()
     if isinstance(value, dict):

@@ -54,6 +54,11 @@ def as_table(data: Any, what: str, flat: bool = False) -> Any:
     table = data if plain else _converted(data, what, flat)
     if table.ndim == 2 or (flat and table.ndim == 1):
         return table
+    if hasattr(type(table), "iloc"):
+        raise InputError(
+            f'{what} is a Series, and should be a table. Reshape your data: table[["name"]] picks '
+            "one column, and table.iloc[[0]] one row."
+        )
     raise InputError(
         f"{what} has {table.ndim} dimensions, and should have {'1 or ' * flat}2. "
         "Reshape your data to one row for each sample: array.reshape(-1, 1) for one column."
@@ -71,6 +76,13 @@ def _converted(data: Any, what: str, flat: bool) -> Any:
         data = data.collect()
     if isinstance(data, Mapping) and not hasattr(data, "shape"):  # a sparse matrix may be a dict
         return _from_columns(data, what)
+    if isinstance(data, list | tuple) and data and all(isinstance(row, Mapping) for row in data):
+        return pd.DataFrame(list(data))
+    if isinstance(data, str):
+        raise InputError(
+            f"{what} is the text {data[:80]!r}, and should be the data itself. For files and "
+            "columns by name, use `dasknw.score`."
+        )
     if isinstance(data, np.ndarray) and data.dtype.names:
         return _from_columns({name: data[name] for name in data.dtype.names}, what)
     if _is_a(data, "polars", "DataFrame"):

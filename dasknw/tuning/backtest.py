@@ -19,6 +19,7 @@ from dasknw.model.own_folds import paired
 from dasknw.model.own_rows import POSITION, STEPS_OF, Subtracting, subtracting
 from dasknw.model.statistics import Statistic
 from dasknw.model.statistics.noise import Noise
+from dasknw.model.statistics.rates import RateNoise
 from dasknw.options import Regression
 from dasknw.routes import ROUTES
 from dasknw.sources.base import Chunk
@@ -42,9 +43,8 @@ def validation_of(run: Run, asked: Regression) -> Validation:
 
 def plan_backtest(run: Run, options: Regression, validation: Validation, z: bool) -> Plan:
     """Plan the pass for these resolved options. With `z`, its results can give z-scores."""
-    extra = [Noise()] * (
-        z and not (options.interval or family_of(options) or run.model.variables.classes)
-    )
+    noise = RateNoise() if family_of(options) else Noise()
+    extra = [noise] * (z and not run.model.variables.classes)
     run = Run(run.model, run.source, run.executor, None, run.files_read)
     # Edited rows cannot be cut again, so they are cut at once as their results will need.
     chunks = [

@@ -13,6 +13,7 @@ from dasknw.model.counts import outcome_range
 from dasknw.model.families import family_of, observed
 from dasknw.model.results import Classification, Presentation, Result, column_name
 from dasknw.model.statistics.quantiles import quantile_names
+from dasknw.model.student import as_normal
 from dasknw.model.variables import Variables
 from dasknw.options import Regression
 from dasknw.sources.base import Chunk
@@ -131,13 +132,11 @@ class Residuals:
             for each in quantile_names(options):
                 measures[each] = np.where(np.isnan(column(each)), np.nan, y <= column(each))
             if self.z:
-                if family:  # Pearson's residual
-                    noise = np.sqrt(family.variance(prediction) / exposure)
-                elif options.interval:
-                    noise = np.hypot(column("std_dev"), column("std_error")) + 0 * lower
-                else:
-                    noise = column("noise")
-                z = np.where(residual == 0, 0 * noise, residual / noise)
+                own = np.sqrt(family.variance(prediction) / exposure) if family else 1.0
+                t = residual / (own * np.fmax(column("noise"), 0))
+                z = as_normal(np.where(residual == 0, 0, t), column("freedom"))
+                if family:  # counts scatter at least as it says, so Pearson's residual is a limit
+                    z = np.where(abs(z) > abs(residual) / own, residual / own, z)
                 result[column_name("z_score", name, options)] = z
             errors.append(Errors.of(measures, weights, z))
         return errors

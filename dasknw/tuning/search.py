@@ -120,7 +120,9 @@ def _findings(judge: Judge, point: Point) -> list[str]:
                 )
         elif axis.kind == "neighbors" and at in (axis.low, axis.high):
             notices.append(f"The best `neighbors`, {axis.value(at)}, is at a bound of the search.")
-        elif axis.kind != "neighbors" and _at_floor(judge, point, space.axes.index(axis)):
+        elif axis.kind in ("width", "half_life") and _at_floor(
+            judge, point, space.axes.index(axis)
+        ):
             what = "`half_life`" if axis.kind == "half_life" else f"bandwidth of {axis.name!r}"
             notices.append(
                 f"The best {what} is at the lower bound of the search: "

@@ -15,10 +15,13 @@ from dasknw.options import Regression
 
 
 class Noise(Statistic):
-    """`noise` is `std_dev` with the prediction's own error added, as if noise were even nearby."""
+    """`noise` is `std_dev` with the prediction's own error added, as if noise were even nearby.
+
+    `freedom` is the degrees of it with which that is known.
+    """
 
     def columns(self, options: Regression, variables: Variables) -> dict[str, Holds]:
-        return {"noise": Holds.NUMBER}
+        return dict.fromkeys(("noise", "freedom"), Holds.NUMBER)
 
     def terms(self, signature: KernelSignature) -> Iterator[Term]:
         if signature.layout.wild:  # whose spread is checked against the others
@@ -28,5 +31,7 @@ class Noise(Statistic):
 
     def finish(self, local: LocalFit) -> Quantities:
         residuals = Sandwich(local)
-        noise = residuals.std_dev * np.sqrt(1 + residuals.gain(local.solution.influence))
-        return {"noise": np.where(residuals.effective * residuals.left >= 1, noise, np.nan)}
+        return {"noise": self.size(residuals), "freedom": residuals.effective * residuals.left}
+
+    def size(self, residuals: Sandwich) -> np.ndarray:
+        return residuals.std_dev * np.sqrt(1 + residuals.gain(residuals.local.solution.influence))

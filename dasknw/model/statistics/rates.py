@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from dasknw.model import sandwich
 from dasknw.model.counts import outcome_range
 from dasknw.model.fit import Fit
 from dasknw.model.local_fit import LocalFit
@@ -15,6 +16,7 @@ from dasknw.model.sandwich import Sandwich
 from dasknw.model.signature import KernelSignature
 from dasknw.model.statistics.base import Quantities, Statistic
 from dasknw.model.statistics.interval import Band, Interval, WeightedInterval, wilson
+from dasknw.model.statistics.noise import Noise
 from dasknw.model.student import half_width
 from dasknw.model.terms import SQUARED_WEIGHT, Channel, Term
 
@@ -23,6 +25,21 @@ _OWN_VARIANCE = Term(Channel(weights=2, per_exposure=True))  # Σ W² E; on the 
 
 def for_counts(statistics: tuple[Statistic, ...]) -> tuple[Statistic, ...]:
     return tuple(RateInterval() if isinstance(each, Interval) else each for each in statistics)
+
+
+class RateNoise(Noise):
+    """For counts, `noise` is a multiple of the family's own deviation: the dispersion's root."""
+
+    def terms(self, signature: KernelSignature) -> Iterator[Term]:
+        yield from sandwich.terms(signature)
+        yield _OWN_VARIANCE
+
+    def size(self, residuals: Sandwich) -> np.ndarray:
+        local, family = residuals.local, residuals.local.fit.variables.family
+        assert family
+        own, squares = local.sums.of([_OWN_VARIANCE, Term(SQUARED_WEIGHT)])
+        variance = 1.0 if local.fit.signature.link else family.variance(local.prediction)
+        return residuals.pooled_error(squares / own) / np.sqrt(variance)
 
 
 class RateInterval(WeightedInterval):

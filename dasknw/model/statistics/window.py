@@ -2,6 +2,9 @@
 
 import numpy as np
 
+from dasknw.model import results
+from dasknw.model.encoder import Queries
+from dasknw.model.fit import Fit
 from dasknw.model.local_fit import LocalFit
 from dasknw.model.signature import KernelSignature
 from dasknw.model.statistics.base import Holds, Quantities, Statistic
@@ -25,6 +28,26 @@ class Window(Statistic):
             inverse = local.sums.rows[:, local.fit.layout.keys]
             found["radius"] = np.where(inverse < 1e299, inverse**-0.5, 0)
         return found
+
+
+class Remoteness(Statistic):
+    """Makes `status` say `extrapolated` for every query that is far from all rows.
+
+    The farthest see too few rows for a slope, so `reduced_degree` would come first and hide them.
+    """
+
+    def columns(self, options: Regression, variables: Variables) -> dict[str, Holds]:
+        return {"remote": Holds.NUMBER}
+
+    def finish(self, local: LocalFit) -> Quantities:
+        sums = local.sums
+        if local.fit.signature.link:  # whose working weights say nothing of distance
+            return {}
+        return {"remote": np.ldexp(sums.mass, sums.exponent) < sums.faint}
+
+    def assemble(self, fit: Fit, queries: Queries, found: Quantities) -> Quantities:
+        hidden = (found["status"] == results.REDUCED_DEGREE) & (found["remote"] == 1)
+        return found | {"status": np.where(hidden, np.uint8(results.EXTRAPOLATED), found["status"])}
 
 
 class Gain(Statistic):

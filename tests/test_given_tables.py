@@ -5,10 +5,13 @@ import logging
 
 import dask.array as da
 import dask.dataframe as dd
+import duckdb
+import geopandas
 import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import xarray as xr
 from numpy.testing import assert_allclose
@@ -97,10 +100,35 @@ def test_rows_come_back_as_they_were_given():
     assert [*dasknw.score(train=TRAIN, query=QUERY[:0], **FIT)] == [*result.drop(columns="note")]
 
 
+def test_the_result_shares_no_memory_with_the_queries():
+    x = QUERY.x.to_numpy().copy()
+    result = dasknw.score(train=TRAIN, query={"x": x, "shop": QUERY.shop}, **FIT)
+    x[:] = 0
+    check(result, query=QUERY[["x", "shop"]])
+
+
+def test_an_index_is_kept_though_dask_does_not_know_its_divisions():
+    query = QUERY.set_axis([f"row {at}" for at in range(30, 0, -1)])
+    result = dasknw.score(train=TRAIN, query=dd.from_pandas(query, 3, sort=False), **FIT)
+    assert result.index.tolist() == query.index.tolist()
+    check(result)
+
+
+def test_bins_are_written_as_text_and_sparse_columns_as_numbers():
+    bins = pd.cut(QUERY.x, [0, 0.5, 1])
+    query = QUERY.assign(bin=bins, few=pd.arrays.SparseArray(QUERY.x)).set_axis(bins.array)
+    dasknw.score(train=TRAIN, query=query, output="out", **FIT)
+    result = dasknw.read("out")
+    assert result.bin.tolist() == result.index.tolist() == [*map(str, bins)]
+    assert result.few.tolist() == QUERY.x.tolist()
+
+
 def test_other_columns_keep_their_types():
     lists = pl.from_pandas(QUERY).with_columns(tags=pl.concat_list("shop"), pair=pl.struct("shop"))
     dasknw.score(train=TRAIN, query=lists, output="out", **FIT)
     assert pl.read_parquet("out/*.parquet")[lists.columns].equals(lists)
+    back = pl.from_pandas(dasknw.score(train=TRAIN, query=lists, **FIT))
+    assert back[lists.columns].equals(lists)
     assert dasknw.read("out").tags[0] == [QUERY.shop[0]]
     lazy = dd.from_pandas(QUERY, 3)
     lazy = lazy.astype({"id": "category"}).map_partitions(lambda p: p.assign(tags=[[1]] * len(p)))
@@ -116,19 +144,56 @@ def test_a_shuffled_collection_keeps_each_result_with_its_row(cluster):
     check(dasknw.read("out"))
 
 
-def test_points_of_a_geodataframe_serve_as_geo():
-    geopandas = pytest.importorskip("geopandas")
-    places = TRAIN.assign(lat=50 + TRAIN.x, lon=TRAIN.id / 200)
-    points = geopandas.points_from_xy(places.lon, places.lat, crs=4326)
-    frame = geopandas.GeoDataFrame(TRAIN[["y"]], geometry=points).to_crs(3857)
-    fit = {"target": "y", "bandwidth": "20km"}
-    dasknw.score(train=frame, query=frame, output="out", features="geometry", geo="geometry", **fit)
-    both = ["lat", "lon"]
-    expected = dasknw.score(train=places, query=places, features=both, geo=both, **fit)
+PLACES = TRAIN[["y"]].assign(lat=50 + TRAIN.x, lon=TRAIN.id / 200)
+POINTS = geopandas.GeoDataFrame(
+    TRAIN[["y"]], geometry=geopandas.points_from_xy(PLACES.lon, PLACES.lat, 9, crs=4326)
+)
+ON_POINTS = {"target": "y", "features": "geometry", "geo": "geometry", "bandwidth": "20km"}
+
+
+@pytest.mark.parametrize(
+    ("holder", "crs"),
+    [
+        (lambda: POINTS.to_crs(3857), 3857),
+        (lambda: POINTS.assign(other=POINTS.boundary)[["other", "geometry", "y"]], 4326),
+        (lambda: pq.read_table("points.parquet", columns=["geometry", "y"]), 4326),
+        (lambda: pa.table(POINTS.to_arrow(geometry_encoding="geoarrow", interleaved=False)), 4326),
+        (lambda: duckdb.sql("from 'points.parquet'"), 4326),
+        (lambda: pd.read_parquet("points.parquet"), None),
+        (lambda: pl.read_parquet("points.parquet"), None),
+        (lambda: dd.read_parquet("points.parquet"), None),
+    ],
+    ids=["projected", "two columns", "arrow", "geoarrow", "duckdb", "pandas", "polars", "dask"],
+)
+def test_a_table_of_points_serves_as_geo_and_gives_geoparquet(holder, crs):
+    POINTS.to_parquet("points.parquet", write_covering_bbox=True)
+    north = [["geometry.latitude", ">", 50.2]]
+    dasknw.score(train=holder(), query=holder(), filters=north, output="out", **ON_POINTS)
     result = geopandas.read_parquet("out")
-    assert result.crs == 3857
-    assert result.geometry.equals(frame.geometry)
+    assert (result.active_geometry_name, result.crs) == ("geometry", crs)
+    assert result.geometry.tolist() == POINTS.to_crs(crs or 4326).geometry.tolist()
+    on_degrees = ON_POINTS | dict.fromkeys(["features", "geo"], ("lat", "lon"))
+    expected = dasknw.score(train=PLACES[PLACES.lat > 50.2], query=PLACES, **on_degrees)
     assert_allclose(result.prediction, expected.prediction, atol=1e-7)
+
+
+def test_heights_are_written_in_the_wkb_that_geoparquet_asks_for():
+    dasknw.score(train=POINTS, query=POINTS, output="out", **ON_POINTS)
+    assert dasknw.read("out").geometry[0][1:5] == (1001).to_bytes(4, "little")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"query": POINTS.set_geometry(POINTS.boundary)}, "`query` holds GeometryCollection"),
+        ({"query": pa.table(POINTS.to_crs(3857).to_arrow())}, "`query` has the CRS"),
+        ({"query": {"geometry": [1.5]}}, "`query` holds double"),
+        ({"geo": [], "bandwidth": 1}, "name it as `geo`"),
+    ],
+)
+def test_what_is_not_points_in_degrees_is_refused(change, message):
+    with pytest.raises(InputError, match=message):
+        dasknw.score(**{"train": POINTS, "query": POINTS} | ON_POINTS | change)
 
 
 @pytest.mark.parametrize("holder", ["pandas", "dask"])
@@ -175,6 +240,7 @@ def test_nothing_is_reused_for_a_table(caplog):
         ({"max_age": "1d"}, "`max_age` is the age of files"),
         ({"target": "yy"}, "'yy' is missing from `train`. Did you mean 'y'"),
         ({"query": QUERY.drop(columns="x")}, "'x' is missing from `query`"),
+        ({"query": QUERY[["x", "shop", "id", "id"]], "output": "out"}, "columns named 'id'"),
         ({"query": QUERY.assign(status=1)}, "Set a `prefix`"),
         ({"filters": [["id", "<", 0]]}, "No training row is left"),
         ({"filters": [["id", "<", "many"]], "train": dd.from_pandas(TRAIN, 2)}, "`filters` compar"),

@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support import assert_promise_kept
 
 import dasknw
+from dasknw.batch import read_grid
 from dasknw.cli import main
 from dasknw.engine import plan, tasks
 from dasknw.errors import InputError
@@ -28,6 +29,7 @@ TRAIN = pd.DataFrame(
         "count": RNG.integers(11, size=ROWS),
         "time": (pd.Timestamp("2024-03-25 00:00:00.123", tz="Europe/London") + HOURS).as_unit("ns"),
         "day": (pd.Timestamp("2024-01-01") + HOURS).date,
+        "month": pd.period_range("2023-01", periods=ROWS // 20, freq="M").repeat(20),
         "wait": HOURS,
         "clock": (pd.Timestamp(0) + HOURS).time,
         "shop": RNG.choice(["b:1", "a"], ROWS),
@@ -117,6 +119,15 @@ def london(*texts):
             [dt.time(6), dt.time(6, 30), dt.time(7)],
             {"bandwidth": "2h"},
         ),
+        ("month", 15, pd.date_range("2023-01", periods=15, freq="MS"), {"bandwidth": "40d"}),
+        (
+            "month",
+            [pd.Period("2023-07"), "2023-01-01", 3],
+            pd.to_datetime(["2023-07-01", "2023-04-01", "2023-01-01"]),
+            {"bandwidth": "40d"},
+        ),
+        ("month", "2023-02-01", [pd.Timestamp("2023-02-01")], {"bandwidth": "40d"}),
+        ("store", np.array([30.0, 7, 8]), [30, 7, 8], {"bandwidth": 0.1, "categorical": ["store"]}),
         ("shop", "a", ["a"], {"bandwidth": 0.1}),
         ("shop", "*", ["a", "b:1"], {"bandwidth": 0.1}),
         ("open", [True, False], [True, False], {"bandwidth": 0.1}),
@@ -150,18 +161,26 @@ def test_groups_times_and_regressors_have_entries_and_an_ignored_feature_needs_n
     assert dasknw.read_grid(result).prediction.dims == ("store", "shop", "open", "lat")
 
 
-@pytest.mark.parametrize("north_first", [True, False])
-def test_a_geotiff_has_each_node_in_its_place(north_first):
-    grid = {"lon": [-2, 0, 9], "lat": [51, 50, 5] if north_first else [50, 51, 5]}
-    dasknw.score(train="train.parquet", grid=grid, output="out", **PLACES)
-    result, found = dasknw.read("out"), dasknw.read_grid("out")
+@pytest.mark.parametrize(
+    ("lon", "lat", "how"),
+    [
+        ([-2, 0, 9], [51, 50, 5], {}),
+        ([-2, 0, 9], [50, 51, 5], {}),
+        ([-2, 0, 9], [51, 50, 5], {"north_up": True}),
+        ([0, -2, 9], [50, 51, 5], {"north_up": True, "lazy": True}),
+    ],
+)
+def test_a_geotiff_has_each_node_in_its_place(lon, lat, how):
+    dasknw.score(train="train.parquet", grid={"lon": lon, "lat": lat}, output="out", **PLACES)
+    result, found = dasknw.read("out"), dasknw.read_grid("out", **how)
+    north_first = lat[0] > lat[1] or "north_up" in how
     found.rio.to_raster("all.tif")
     found.prediction.rio.to_raster("one.tif")
     for name in ("all.tif", "one.tif"):
         with rasterio.open(name) as image:
             assert (image.crs.to_epsg(), image.shape, image.res) == (4326, (5, 9), (0.25, 0.25))
             assert np.isnan(image.nodata)
-            assert (image.transform.e < 0) == north_first
+            assert (image.transform.a > 0, image.transform.e < 0) == (True, north_first)
             seen = [pixel[0] for pixel in image.sample(zip(result.lon, result.lat, strict=True))]
             assert_array_equal(seen, result.prediction)
 
@@ -176,8 +195,48 @@ def test_a_map_in_other_coordinates_takes_the_crs_that_it_is_given():
     with rasterio.open("map.tif") as image:
         assert (image.crs.to_epsg(), *image.bounds) == (27700, -0.25, 49.5, 1.25, 51.5)
         assert_array_equal(image.read(1).T.ravel(), result.prediction)
-    with pytest.raises(InputError, match="6 nodes, but 5 rows"):
-        dasknw.read_grid(result[1:])
+
+
+def test_a_frame_is_read_only_while_it_holds_the_whole_grid():
+    result = dasknw.score(train=TRAIN, grid={"x": 3, "lat": 2}, **PLANE)
+    expected = dasknw.read_grid(result, "prediction")
+    assert dasknw.read_grid(result.sort_values("prediction"), "prediction").equals(expected)
+    for given, options, message in (
+        (result[1:], {}, "6 nodes, but 5 rows"),
+        (result.sort_values("lat", ignore_index=True), {}, "left the grid's order"),
+        (result.set_index("x"), {}, "no column 'x'"),
+        (result, {"columns": "predicton"}, "Did you mean 'prediction'"),
+        (result.attrs["run"], {}, "a job's `output`, or the frame"),
+    ):
+        with pytest.raises(InputError, match=message):
+            dasknw.read_grid(given, **options)
+
+
+@pytest.mark.parametrize(("target", "chunk_nodes"), [("y", 7), ("size", 50), ("y", 200)])
+def test_a_lazy_grid_equals_one_in_memory(target, chunk_nodes, monkeypatch):
+    for module in (plan, tasks):
+        monkeypatch.setattr(module, "CHUNK_ROWS", 97)
+    monkeypatch.setattr(read_grid, "_CHUNK_NODES", chunk_nodes)
+    job = PLANE | {"target": target, "by": "shop", "kernel": "tricube"}
+    grid = {"shop": "*", "lat": [50, 53, 9], "x": 12}
+    assert len(dasknw.score(train=TRAIN, grid=grid, output="out", **job)["files"]) > 1
+    expected = dasknw.read_grid("out")
+    monkeypatch.setattr(read_grid, "memory_limit", lambda: 100)
+    with pytest.raises(InputError, match="lazy=True"):
+        dasknw.read_grid("out")
+    found = dasknw.read_grid("out", lazy=True)
+    assert np.prod(found.prediction.data.chunksize) <= chunk_nodes
+    assert found.compute().identical(expected)
+
+
+def test_a_single_node_is_a_dataset_without_dimensions():
+    job = PLANE | {"features": ["x", "lon", "count"]}
+    dasknw.score(train=TRAIN, grid={"x": 0.5, "lon": -1.0, "count": [3]}, output="out", **job)
+    for lazy in (False, True):
+        found = dasknw.read_grid("out", lazy=lazy).compute()
+        assert (found.prediction.item(), found.x.item()) == (dasknw.read("out").prediction[0], 0.5)
+    with pytest.raises(InputError, match="`north_up` needs a map"):
+        dasknw.read_grid("out", north_up=True)
 
 
 def test_commands_take_a_grid_and_leave_its_result_alone(capsys):
@@ -212,6 +271,18 @@ def test_a_changed_grid_is_scored_again_whatever_the_cache_holds():
         check(dasknw.read("out/2024-01-01"), nodes(x=np.linspace(0, last, 4), lat=[50.5]), **PLANE)
 
 
+def test_a_large_grid_warns_of_a_count_that_looks_like_a_value(caplog):
+    job = PLANE | {"features": ["x", "lat", "lon"]}
+    with pytest.raises(InputError, match="Give `output`"):
+        dasknw.score(
+            train=TRAIN.assign(lon=1900 + TRAIN.index),
+            grid={"x": 2000, "lat": 2000, "lon": 1980},
+            **job,
+        )
+    [message] = caplog.messages
+    assert "lon = 1980 is a count of them: for that one value, write [1980]" in message
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -225,6 +296,7 @@ def test_a_changed_grid_is_scored_again_whatever_the_cache_holds():
         ({"grid": {"lat": 5, "lon": [0, np.nan, 3]}}, "finite"),
         ({"grid": {"lat": "north", "lon": 5}}, "holds double. Give numbers"),
         ({"grid": {"lat": np.linspace(0, 10, 3), "lon": 5}}, "not an array"),
+        ({"grid": {"lat": range(1, 4), "lon": 5}}, "not an array"),
         ({"grid": {"lat": [], "lon": 5}}, "is empty"),
         ({"grid": {"lat": 10**6, "lon": 10**5}}, "100,000,000,000 nodes.*limit is 10,000,000,000"),
         ({"grid": {"lat": 5, "lon": 5, "shop": 2}, "by": "shop"}, 'labels in quotes, or "\\*"'),

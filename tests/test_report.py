@@ -124,7 +124,7 @@ def test_times_and_groups_are_drawn_as_they_are(job, train):
     train.assign(x=times, year=np.where(train.z < 0.5, 2023, 2024)).to_parquet(job["train"])
     dasknw.tune(**job | {"by": "year", "bandwidth": "9d"})
     by_time, by_year = Page(job["report"].read_text()).charts
-    assert {"x (UTC)", "Mar"} <= set(by_time)
+    assert {"x (Europe/Paris)", "Mar"} <= set(by_time)
     assert {"2023", "2024"} <= set(by_year)
 
 

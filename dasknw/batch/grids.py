@@ -1,6 +1,8 @@
 """Reads the option `grid` by the types of the training columns, and by what they hold."""
 
+import logging
 import math
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from decimal import Decimal
@@ -10,23 +12,29 @@ import numpy as np
 import pyarrow as pa
 
 from dasknw.errors import InputError
-from dasknw.model.columns import TIMES, sort_of, ticks_per_second
+from dasknw.model.columns import TIMES, note, sort_of, ticks_per_second
 from dasknw.model.features import Ordinal
 from dasknw.model.fitted import Model
 from dasknw.model.variables import Variables
 from dasknw.options import values
-from dasknw.options.grid import EVERY_LABEL, MAX_NODES, column_of
+from dasknw.options.grid import EVERY_LABEL, MAX_NODES, Collection, column_of
 from dasknw.sources.grid import Axis, Grid, GridSource, Listed, Span
 from dasknw.sources.parquet.filters import Condition, operands
 
+log = logging.getLogger("dasknw")
+
+_LARGE = 10_000_000  # nodes, which may be a mistake
 _DAY = 86_400 * 10**6  # microseconds
+_IN_MONTHS = re.compile(r"\d*[MQYA]")  # frequencies of pandas' Periods
 
 
 class GridOption:
     """Until the survey is done, its source has a stand-in wherever the rows have a say."""
 
-    def __init__(self, entries: Mapping[str, Any], variables: Variables) -> None:
-        self.variables, self.names, self.entries = variables, dict[str, str](), dict[str, Any]()
+    def __init__(self, entries: Mapping[str, Any], variables: Variables, schema: pa.Schema) -> None:
+        self.variables, self.schema = variables, schema  # of the training rows
+        self.names: dict[str, str] = {}  # by column: as the option spells it, and the result
+        self.entries: dict[str, Any] = {}
         for key, entry in entries.items():
             try:
                 column = column_of(key, variables.query_columns)
@@ -51,7 +59,19 @@ class GridOption:
                 f"`grid` has {source.rows:,} nodes, and the limit is {MAX_NODES:,}. Lower its "
                 "counts. (A whole number alone is a count: write a fixed value as 7.0 or [7].)"
             )
+        if model and source.rows > _LARGE:
+            self._warn_of_values_taken_as_counts(model, source.rows)
         return source
+
+    def _warn_of_values_taken_as_counts(self, model: Model, nodes: int) -> None:
+        for column, entry in self.entries.items():
+            if self._follows_rows(column) and not self._holds_labels(column):
+                low, high = _training_range(model, column)
+                if low <= entry <= high and sort_of(self.variables.types[column]) == "numbers":
+                    log.warning(
+                        f"`grid` has {nodes:,} nodes. {self.names[column]} = {entry} is a count "
+                        f"of them: for that one value, write [{entry}]."
+                    )
 
     def _holds_labels(self, column: str) -> bool:
         """An ordinal feature whose numbers are its levels lies on a line, like any number."""
@@ -71,19 +91,22 @@ class GridOption:
     def _axis(self, column: str, model: Model | None) -> Axis:
         entry, kind = self.entries[column], self.variables.types[column]
         with _explained(self.names[column], entry):
-            if not self._follows_rows(column):
-                if self._holds_labels(column):
-                    return _listed(values.listed(entry), kind)
-                return self._checked(column, _given_span(values.listed(entry), kind))
-            if column not in self.variables.required:
+            follows_rows = self._follows_rows(column)
+            if follows_rows and column not in self.variables.required:
                 raise ValueError("The fit ignores that feature. Leave it out, or give a value.")
             if self._holds_labels(column):
+                if not follows_rows:
+                    return _listed(values.listed(entry), kind)
                 return Listed(_training_labels(model, column) if model else pa.nulls(1))
-            count = values.integer(entry, 2, MAX_NODES)
-            if not model:
-                return Span(0, 1, count, kind)
-            first, last = _training_range(model, column)
-            return _span(first, last, count if first != last else 1, kind)
+            if not follows_rows:
+                span = self._checked(column, _given_span(entry, kind))
+            elif model:
+                first, last = _training_range(model, column)
+                span = _span(first, last, entry if first != last else 1, kind)
+            else:
+                return Span(0, 1, values.integer(entry, 2, MAX_NODES), kind)
+            in_months = _IN_MONTHS.match(note(self.schema.field(column), "period"))
+            return _whole_months(span) if in_months else span
 
     def _checked(self, column: str, span: Span) -> Span:
         for feature in self.variables.continuous:
@@ -125,8 +148,10 @@ def _listed(labels: list[Any], kind: pa.DataType) -> Listed:
     return Listed(found)
 
 
-def _given_span(entry: list[Any], kind: pa.DataType) -> Span:
-    if len(entry) not in (1, 3):
+def _given_span(entry: Any, kind: pa.DataType) -> Span:
+    if isinstance(entry, Collection) and entry[1:]:
+        raise ValueError("Give a list, [first, last, count], and not an array of the values.")
+    if len(entry := values.listed(entry)) not in (1, 3):
         raise ValueError("Give [first, last, count], a count alone, or one fixed value.")
     first, last, count = entry if entry[1:] else (entry[0], entry[0], 1)
     count = values.integer(count, 1, MAX_NODES)
@@ -175,6 +200,17 @@ def _span(first: Any, last: Any, count: int, kind: pa.DataType) -> Span:
     if timed:
         raise ValueError("Its times span too long for the column's unit.")
     return Span(float(first), float(last), count, pa.float64())
+
+
+def _whole_months(span: Span) -> Axis:
+    """Months differ in length, so step by the calendar if every node can then start a month."""
+    steps = max(span.count - 1, 1)
+    ends = span.take(np.array([0, steps])[: span.count]).to_numpy(zero_copy_only=False)
+    months = ends.astype("M8[M]")
+    step, rest = divmod(int((months[-1] - months[0]).astype(int)), steps)
+    if rest or (months != ends).any():
+        return span
+    return Listed(pa.array((months[0] + step * np.arange(span.count)).astype(ends.dtype)))
 
 
 def _training_range(model: Model, column: str) -> tuple[Any, Any]:

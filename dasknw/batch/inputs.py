@@ -66,7 +66,7 @@ class Inputs:
         self.variables = Variables(job.regression, self.train.schema)
         self.variables.bandwidths(job.regression)  # a wrong unit is an error before any work
         if job.grid:
-            self._grid = GridOption(job.grid, self.variables)
+            self._grid = GridOption(job.grid, self.variables, self.train.schema)
             self.queries = self._grid.source()
         self.files = [*self.train.files]
         if self.queries:

@@ -52,7 +52,8 @@ def frame_of(rows: Any, blocks: Sequence[Rows], record: Record) -> "pd.DataFrame
 
     found = to_frame(pa.concat_tables(block.table for block in blocks), record)
     if isinstance(rows, MemorySource):
-        own = rows.frame  # type: ignore[attr-defined]
+        # It may be a view of the user's arrays, which pandas' copy-on-write would not protect.
+        own = rows.frame.copy()  # type: ignore[attr-defined]
         found = pd.concat([own, found.set_axis(own.index)], axis=1)
         found.attrs = own.attrs | {"run": record}
     return found

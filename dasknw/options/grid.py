@@ -11,15 +11,18 @@ MAX_NODES = 10_000_000_000
 EVERY_LABEL = "*"
 
 
+class Collection(list):
+    """Values that came as an array, a range or the like, so never as [first, last, count]."""
+
+
 def entries(value: Any) -> dict[str, Any]:
     """Return each column's entry as a plain value or a list of them."""
     found = {}
     for name, entry in values.table(value, "{x = [0, 1, 101], y = 50, store = 'north'}").items():
-        found[name] = [*map(_plain, entry)] if values.is_list(entry) else _plain(entry)
+        kind = list if type(entry) in (list, tuple) else Collection
+        found[name] = kind(map(_plain, entry)) if values.is_list(entry) else _plain(entry)
         if found[name] == []:
             raise ValueError(f"The list for {name!r} is empty.")
-        if getattr(entry, "shape", ()) == (3,) and entry.dtype.kind == "f":  # as from `linspace`
-            raise ValueError(f"Give {name!r} a list, [first, last, count], and not an array.")
     return found
 
 

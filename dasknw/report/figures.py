@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import matplotlib.style
 import numpy as np
 import pyarrow as pa
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba_array
 from matplotlib.figure import Figure
@@ -91,7 +92,7 @@ def curves(top: Axes, fits: Sequence[Slice], ranges: Sequence[Range], across: in
     [axis], supported = first.axes, _supported(first)
     curved = _is_curved(axis)
     x = positions(axis)[0] if curved else np.arange(len(axis.values))
-    widths = [first.columns["upper"] - first.columns["lower"]]
+    widths, marks = [first.columns["upper"] - first.columns["lower"]], list[Artist]()
     for each in ranges:
         ends = np.where(supported, [first.columns[column] for column in each.columns], np.nan)
         style: dict[str, Any] = {
@@ -100,27 +101,29 @@ def curves(top: Axes, fits: Sequence[Slice], ranges: Sequence[Range], across: in
             "lw": 1,
         }
         if curved:
-            top.plot(x, ends.T, **style)[0].set_label(each.name)
+            marks += top.plot(x, ends.T, **style)[:1]
         else:
             at = np.tile(x, len(ends))
-            top.hlines(ends.ravel(), at - 0.3, at + 0.3, label=each.name, **style)
+            marks.append(top.hlines(ends.ravel(), at - 0.3, at + 0.3, **style))
         widths += list(1.5 * abs(ends - first.columns["prediction"]))
     for index, (fit, colour) in enumerate(zip(fits, _CLASS_COLOURS, strict=False)):
         y, lower, upper = (fit.columns[column] for column in ("prediction", "lower", "upper"))
-        said = label(fit.target, 24) if len(fits) > 1 else None
         if curved:
             top.plot(x, y, color=GREY, lw=1.2, ls=":")
-            top.plot(x, np.where(supported, y, np.nan), color=colour, lw=1.8, label=said)
+            marks += top.plot(x, np.where(supported, y, np.nan), color=colour, lw=1.8)
             top.fill_between(x, lower, upper, supported, color=colour, alpha=0.16, lw=0)
         else:
             at = x + 0.6 * (index - (len(fits) - 1) / 2) / len(fits)
             top.vlines(at, lower, upper, color=colour, alpha=0.3, lw=5)
-            top.plot(at, y, "o", color=colour, ms=5, label=said)
+            marks += top.plot(at, y, "o", color=colour, ms=5)
     if len(fits) == 1:
         _ignore_flares(top, y, widths)
     if ranges or len(fits) > 1:
-        top.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=across, borderpad=0)
-    top.set_ylabel(label(first.target, 30) if len(fits) == 1 else "probability")
+        names = [each.name for each in ranges] + [label(f.target, 24) for f in fits if fits[1:]]
+        place: dict[str, Any] = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderpad": 0}
+        # Left to find the names itself, Matplotlib would skip any that start with "_".
+        top.legend(marks[: len(names)], names, ncols=across, **place)
+    top.set_ylabel(_title(first, 30) if len(fits) == 1 else "probability")
     top.grid(axis="y")
     if curved:
         top.margins(x=0)
@@ -135,6 +138,10 @@ def name_positions(axes: Axes, axis: Axis, room: int) -> None:
         crowded = len(names) * max(map(len, names)) > room
         slant: dict[str, Any] = {"rotation": 40, "ha": "right"} if crowded else {}
         axes.set_xticks(range(len(names)), names, parse_math=False, **slant)
+
+
+def _title(fit: Slice, room: int) -> str:
+    return label(fit.target, room) + f" ({fit.unit})" * bool(fit.unit)
 
 
 def _is_curved(axis: Axis) -> bool:
@@ -159,7 +166,7 @@ def surface(axes: Axes, fits: Sequence[Slice]) -> None:
         _likeliest(axes, x, y, fits)
     else:
         _contours(axes, fits[0], fits[0].columns["prediction"], "viridis", None)
-    title = "the likeliest class" if len(fits) > 1 else label(fits[0].target)
+    title = "the likeliest class" if len(fits) > 1 else _title(fits[0], 44)
     axes.set(title=title, xlabel=x_name, ylabel=y_name, facecolor="#f1f5f9")
 
 
@@ -167,10 +174,27 @@ def _contours(axes: Axes, fit: Slice, values: np.ndarray, colours: str, form: An
     values = np.ma.masked_where(~_supported(fit) | np.isnan(values), values).T
     if values.count():
         (x, _), (y, _) = map(positions, fit.axes)
-        levels = MaxNLocator(16).tick_values(values.min(), values.max())
-        filled = axes.contourf(x, y, values, levels, cmap=colours)
+        scale = _usual_range(fit) if form is None else (values.min(), values.max())
+        levels = MaxNLocator(16).tick_values(*scale)
+        beyond = (values.min() < levels[0]) + 2 * (values.max() > levels[-1])
+        ends: Any = ("neither", "min", "max", "both")[beyond]
+        filled = axes.contourf(x, y, values, levels, cmap=colours, extend=ends)
         filled.set_edgecolor("face")  # no hairlines between the levels
         axes.figure.colorbar(filled, ax=axes, format=form, pad=0.02).outline.set_visible(False)
+
+
+def _usual_range(fit: Slice) -> tuple[float, float]:
+    """Span the fit where the rows are, and wherever its band shows that it goes further.
+
+    Slopes run wild where rows thin out, and would leave the rest of a map in one colour.
+    """
+    drawn = _supported(fit) & ~np.isnan(fit.columns["prediction"])
+    y, lower, upper, mass = (
+        fit.columns[name][drawn] for name in ("prediction", "lower", "upper", "kernel_mass")
+    )
+    mass = mass.clip(1e-300, 1e300)  # it may underflow, or be infinite under an inverse kernel
+    low, high = np.quantile(y, [0.005, 0.995], weights=mass, method="inverted_cdf")
+    return np.fmin.reduce(upper, initial=low), np.fmax.reduce(lower, initial=high)
 
 
 def _likeliest(axes: Axes, x: np.ndarray, y: np.ndarray, fits: Sequence[Slice]) -> None:
@@ -238,7 +262,9 @@ def positions(axis: Axis) -> tuple[np.ndarray, str]:
     values, name = axis.values.to_numpy(zero_copy_only=False), label(axis.name)
     if axis.continuous and pa.types.is_duration(axis.values.type):
         return values / np.timedelta64(1, "s"), f"{name} (seconds)"
-    return values, f"{name} (UTC)" if getattr(axis.values.type, "tz", None) else name
+    if zone := getattr(axis.values.type, "tz", None):  # Matplotlib marks the hours of that zone
+        return np.array(axis.values.to_pylist()), f"{name} ({zone})"
+    return values, name
 
 
 def _ignore_flares(axes: Axes, y: np.ndarray, widths: Sequence[np.ndarray]) -> None:

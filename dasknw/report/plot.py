@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 
 from dasknw.engine.run import Run
 from dasknw.errors import InputError, suggestion
-from dasknw.model.columns import arrow, numbers
+from dasknw.model.columns import numbers
 from dasknw.options import Regression
 from dasknw.report import figures
 from dasknw.report.page import ranges_in
@@ -23,11 +23,13 @@ _STYLE: Any = {"text.parse_math": False, "date.converter": "concise", "legend.fr
 def plot(
     run: Run, options: Regression, along: Sequence[str], target: str | None, axes: Axes | None
 ) -> Axes:
-    """Draw a target, or a coefficient, along one column or two. By default, the report's first."""
+    """Draw a target, or a coefficient, along one column or two. By default, numbers come first."""
     variables = run.model.variables
     slopes = [f"coefficient_{name}" for name in options.regressors if not variables.classes]
     if target is not None and target not in (known := [*options.target, *slopes]):
         raise InputError(f"There is no target {target!r} to plot. {suggestion(target, known)}")
+    if options.geo and {*along} in ({"geo"}, {*options.geo}):
+        along = options.geo[::-1]  # north is up
     own = [target] if target in variables.targets else []
     found = slices(run, options, along, own)
     if not variables.classes:
@@ -37,7 +39,8 @@ def plot(
             f"There is nothing to plot for {target or options.target[0]!r}: a coefficient is drawn "
             "along features, and a class needs five rows."
         )
-    moved = [axis.name for axis in found[0].axes]
+    chosen = next((fit for fit in found if fit.axes[0].continuous), found[0])
+    moved = [axis.name for axis in chosen.axes]
     fits = [fit for fit in found if [axis.name for axis in fit.axes] == moved]
     if axes is None:
         from matplotlib import pyplot
@@ -53,7 +56,7 @@ def plot(
             figures.curves(axes, fits, ranges_in(first, dict(options)) if outcomes else [], 3)
             figures.name_positions(axes, first.axes[0], 70)
             axes.grid(axis="y", alpha=0.3)
-            if outcomes and first.axes[0].continuous and not (first.held or options.exposure):
+            if outcomes and first.axes[0].rows and not (first.held or options.exposure):
                 _scatter(axes, run, first)
     if first.held:
         axes.set_xlabel(f"{axes.get_xlabel()}\n(at {label(few(first.held), 90)})")
@@ -65,7 +68,7 @@ def plot(
 def _scatter(axes: Axes, run: Run, fit: Slice) -> None:
     """Put the survey's sample of the rows behind a curve, and make room for all but strays."""
     sample, [axis] = run.model.training.sample, fit.axes
-    x, _ = figures.positions(replace(axis, values=arrow(sample[axis.name])))
+    x, _ = figures.positions(replace(axis, values=axis.rows))
     y, ends = numbers(sample[fit.target]), axes.get_xlim()
     low, high = np.nanquantile(np.where(np.isfinite(y), y, np.nan), [0.01, 0.99])
     bottom, top = axes.get_ylim()

@@ -17,7 +17,8 @@ from dasknw.engine.scoring import predict
 from dasknw.errors import InputError, suggestion
 from dasknw.model import results
 from dasknw.model.columns import arrow, sort_of
-from dasknw.model.features import Feature, Ordinal
+from dasknw.model.features import Feature, Ordinal, Place
+from dasknw.model.statistics.window import Remoteness
 from dasknw.options import Regression
 from dasknw.report.typical import commonest, typical
 from dasknw.sources.memory import MemorySource
@@ -39,6 +40,7 @@ class Axis:
     continuous: bool
     bandwidths: float = 0.0  # how many it is long, roughly: the more, the more there is to see
     said: str = ""  # what a caption says in place of a held value that is private
+    rows: pa.Array | None = None  # where along it the survey's sample of the rows lies
 
 
 _ALL_ROWS = Axis("", pa.array(["typical"]), pa.array(["typical"]), False)  # if nothing varies
@@ -53,6 +55,7 @@ class Slice:
     columns: results.Result  # shaped by the axes
     held: dict[str, Any]
     level: float  # of the band
+    unit: str = ""  # of the target, if it is not a plain number
 
 
 def slices(
@@ -63,12 +66,12 @@ def slices(
     drawing = {"interval": level, "gradient": False, "route": "auto", "tol": max(options.tol, _TOL)}
     options = options.model_copy(update=drawing)
     for points in (_FINE, _COARSE):
-        axes = _axes(run, options, 3 * points)
+        axes = _axes(run, options, 3 * points, along)
         sweeps = [_asked(axes, along)] if along else _sweeps(axes, options)
         queries = _queries(axes, sweeps, options)
         if describe(make_plan(run, [options], queries))["seconds"] < _PATIENCE_SECONDS:
             break
-    [result] = predict(run, [options], queries)
+    [result] = predict(run, [options], queries, extra=[Remoteness()])
 
     found = []
     for target in targets or _drawn_targets(run):
@@ -82,7 +85,8 @@ def slices(
             }
             moved = {axis.name for axis in sweep}
             held = {name: a.said or a.held[0] for name, a in axes.items() if name not in moved}
-            found.append(Slice(target, sweep, columns, held, level))
+            unit = "seconds" * (target in run.model.variables.durations)
+            found.append(Slice(target, sweep, columns, held, level, unit))
     return found + _coefficients(found, options)
 
 
@@ -106,7 +110,9 @@ def _coefficients(fits: list[Slice], options: Regression) -> list[Slice]:
         values = fit.columns[f"coefficient_{name}"]
         margin = multiple * fit.columns[f"coefficient_error_{name}"]
         drawn = {"prediction": values, "lower": values - margin, "upper": values + margin}
-        found.append(replace(fit, target=f"coefficient_{name}", columns=fit.columns | drawn))
+        found.append(
+            replace(fit, target=f"coefficient_{name}", columns=fit.columns | drawn, unit="")
+        )
     return found
 
 
@@ -156,12 +162,12 @@ def _queries(
     return MemorySource({name: pa.concat_arrays(arrays) for name, arrays in parts.items()})
 
 
-def _axes(run: Run, options: Regression, points: int) -> dict[str, Axis]:
+def _axes(run: Run, options: Regression, points: int, along: Sequence[str]) -> dict[str, Axis]:
     """Return an axis for every column that a query needs, from the survey's sample of rows."""
     variables, sample = run.model.variables, run.model.training.sample
     widths, origins = variables.bandwidths(options), run.model.encoding.origins
     numeric = {
-        name: (feature, values)
+        name: (feature, _unbroken(feature, name, values))
         for feature in (*variables.regressors, *variables.continuous)
         for name, values in feature.values(sample, origins.get(feature.name, 0)).items()
     }
@@ -180,24 +186,34 @@ def _axes(run: Run, options: Regression, points: int) -> dict[str, Axis]:
         said = "a typical value" * (name in private)
         if name in numeric:
             feature, values = numeric[name]
-            line = _line(feature, values, points)
+            line = _line(values, points)
             stored = _stored(run, feature, np.r_[point[name] - origins.get(feature.name, 0), line])
             length = float(np.ptp(line)) / feature.raw_unit / (widths.get(feature.name) or math.inf)
-            axes[name] = Axis(name, stored[1:], stored[:1], True, length, said)
+            rows = _stored(run, feature, values)
+            axes[name] = Axis(name, stored[1:], stored[:1], True, length, said, rows)
         elif name in labels:
             distinct = 1 - (widths.get(name) or 0)
             common = _in_order(discrete.get(name), commonest(labels[name])[:MOST_LABELS])
             axes[name] = Axis(name, common, point[name], False, 4 * distinct, said)
-        else:  # `past_only` or `half_life`: the latest time is the one of interest
-            times = _after_every_row(run, name)
-            axes[name] = Axis(name, times, times, False, said="the latest")
+        else:  # `past_only` or `half_life`, which moves on request or if no feature can
+            axes[name] = _clock(run, name, points if name in along or not variables.features else 0)
     return axes
 
 
-def _after_every_row(run: Run, name: str) -> pa.Array:
+def _clock(run: Run, name: str, points: int) -> Axis:
+    """Return the axis of a time that is no feature. Other pictures hold it at the latest."""
+    line = next(each for each in run.model.variables.lines if each.name == name)
+    latest = _after_every_row(run, line)
+    if not points:
+        return Axis(name, latest, latest, False, said="the latest")
+    values = line.values(run.model.training.sample, run.model.encoding.origins.get(name, 0))[name]
+    times, rows = (_stored(run, line, each) for each in (_line(values, points), values))
+    return Axis(name, times, latest.cast(times.type), True, math.inf, "the latest", rows)
+
+
+def _after_every_row(run: Run, line: Feature) -> pa.Array:
     """Return a time that follows the rows, since only then can their summaries serve."""
-    variables, training = run.model.variables, run.model.training
-    line = next(each for each in variables.lines if each.name == name)
+    variables, training, name = run.model.variables, run.model.training, line.name
     last = training.ranges[name][1]
     last = variables.seeing(last) if name == variables.past_only else last + 4 * math.ulp(last)
     if last == math.inf:  # periods of varying length
@@ -208,13 +224,23 @@ def _after_every_row(run: Run, name: str) -> pa.Array:
     )
 
 
-def _line(feature: Feature, values: np.ndarray, points: int) -> np.ndarray:
-    """Span the values, but not out to a stray one, nor around a circle twice."""
+def _unbroken(feature: Feature, name: str, values: np.ndarray) -> np.ndarray:
+    """Fold a periodic column onto its last turn, and join longitudes across the date line."""
+    if feature.period:
+        period = feature.embedded_length(feature.period)
+        return values + (values.max() - values) // period * period
+    if isinstance(feature, Place) and name == feature.columns[1]:
+        spellings = values, values % 360, (values + 180) % 360 - 180
+        shortest = min(spellings, key=np.ptp)
+        return shortest if np.ptp(shortest) < np.ptp(values) - 90 else values
+    return values
+
+
+def _line(values: np.ndarray, points: int) -> np.ndarray:
+    """Span the values, but not out to a stray one."""
     low, high = np.quantile(values, [0.01, 0.99], method="nearest")
     margin = (high - low) / 4 or math.inf
     low, high = max(values.min(), low - margin), min(values.max(), high + margin)
-    if feature.period:
-        high = min(high, low + feature.period * feature.raw_unit)
     return np.linspace(low, high, points if high > low else 1)
 
 

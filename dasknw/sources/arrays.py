@@ -64,6 +64,11 @@ def _column(values: Any, name: str) -> Column:
         return noted(pa.array(pd.PeriodIndex(values).to_timestamp()), "period", dtype.name[7:-1])
     if dtype == np.dtype(object):
         return _objects(np.asarray(values), name)
+    if dtype.name == "geometry":
+        raise InputError(
+            f"Column {name!r} holds geometries. In a job, name it as `geo`. "
+            "Give the estimator two columns, the latitude and the longitude."
+        )
     return _readable(pa.array(values, from_pandas=True), name)
 
 
@@ -172,9 +177,13 @@ def _datetimes(values: np.ndarray, zones: set[dt.tzinfo | None], name: str) -> p
     return noted(pa.array(pd.to_datetime(values, utc=True)), "zones", "mixed")
 
 
-def labels(dtype: Any) -> pa.Array:
-    """Return a Categorical's categories. Those that Arrow cannot compare, like bins, are text."""
-    categories = dtype.categories
+def plain_categories(categories: pd.Index) -> pd.Index:
+    """Turn those that Arrow cannot compare, like bins, into text."""
     plain = categories.inferred_type not in ("interval", "period", "mixed", "mixed-integer")
-    found = pa.array(categories if plain else categories.map(str))
+    return categories if plain else categories.map(str)
+
+
+def labels(dtype: Any) -> pa.Array:
+    """Return a Categorical's categories."""
+    found = pa.array(plain_categories(dtype.categories))
     return found.combine_chunks() if isinstance(found, pa.ChunkedArray) else found

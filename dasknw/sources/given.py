@@ -1,8 +1,8 @@
 """A table that a job is given in Python, in memory or as a Dask collection, as its input."""
 
-import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,12 +13,15 @@ import pyarrow as pa
 from dasknw.errors import InputError
 from dasknw.executors.base import Executor
 from dasknw.model.columns import arrow, plain
+from dasknw.options.points import AXES, axis_column
 from dasknw.sources import frames
-from dasknw.sources.arrays import Picks, take_columns
+from dasknw.sources.arrays import Picks, plain_categories, take_columns
 from dasknw.sources.collections import CollectionSource, PartitionChunk, _apply, sample_of
+from dasknw.sources.geometries import coordinates, geoparquet_notes, is_geopandas
 from dasknw.sources.memory import MemoryChunk, MemorySource, detached
 from dasknw.sources.names import Names, locate
 from dasknw.sources.parquet.filters import EVERYTHING, Filter
+from dasknw.sources.parquet.points import check_described
 from dasknw.sources.parquet.schemas import check_distinct, without_views
 from dasknw.sources.unfiled import PLACE, Unfiled
 
@@ -27,22 +30,28 @@ def open_table(
     data: Any, what: str, columns: Sequence[str], filters: Sequence[Any], written: bool
 ) -> "TableSource | LazyTable":
     """Return the rows that pass `filters`. If they will be `written`, all columns are checked."""
+    if hasattr(data, "__arrow_c_stream__") and not frames.is_frame(data) and not _is_polars(data):
+        data = pa.table(data)  # once, since a database's relation may run its query each time
+    schema = data.schema if isinstance(data, pa.Table) else pa.schema([])
     frame = _frame(frames.as_table(data, f"`{what}`"))
     meta, wanted = getattr(frame, "_meta", frame), Filter.parse(filters)
     if wanted != EVERYTHING:
         tested = Picker.of(meta, [each.column for each in wanted.conditions], what)
-        if frames.is_dask(frame):
-            _passing(sample_of(frame), tested, wanted)  # a bad value is an error before any work
-            frame = frame.map_partitions(_passing, tested, wanted, meta=meta)
-        else:
-            frame = _passing(frame, tested, wanted)
-    picker = Picker.of(meta, columns, what)
+        frame = _filtered(tested.extended(frame), tested.picks, wanted).iloc[:, : meta.shape[1]]
+    picker, names = Picker.of(meta, columns, what), Names.of(meta, "x").names
     check_distinct(columns, picker.picks.get)
+    for name in {names[at] for at in picker.points}.intersection(schema.names):
+        check_described(schema.field(name), schema.metadata or {}, f"Column {name!r} in `{what}`")
+    notes = geoparquet_notes(meta, names, picker.points, schema)
     # Arrow's and Polars' tables have passed through pandas, whose notes would only mislead.
-    converter = Converter(what, frames.is_frame(data), _index_matters(frame, data))
+    converter = Converter(what, frames.is_frame(data), _index_matters(frame, data), notes)
     if frames.is_dask(frame):
         return LazyTable(frame, picker, converter, written or what == "query")
     return TableSource(frame, picker, converter if written else None)
+
+
+def _is_polars(data: Any) -> bool:
+    return type(data).__module__.startswith("polars.")
 
 
 def _frame(table: Any) -> Any:
@@ -80,22 +89,23 @@ def _viewless(kind: pa.DataType) -> pa.DataType:
 
 
 def _index_matters(frame: Any, data: Any) -> bool:
-    """Whether the index says more than the rows' numbers."""
+    """Whether the index may say more than the rows' numbers. A lazy one cannot be looked at."""
     index = getattr(frame, "_meta", frame).index
-    if any(index.names) or not frames.is_frame(data):
-        return any(index.names)
-    if frames.is_dask(frame):
-        return frame.known_divisions
-    return not index.equals(pd.RangeIndex(len(index)))
+    if any(name is not None for name in index.names):
+        return True
+    if not frames.is_frame(data):
+        return False
+    return frames.is_dask(frame) or not index.equals(pd.RangeIndex(len(index)))
 
 
 @dataclass(frozen=True)
 class Picker:
     """Finds a job's columns in a frame: its own, its index's levels, and those of its points."""
 
+    what: str
     picks: Picks  # in the frame that `extended` returns
     levels: tuple[int, ...]
-    axes: tuple[tuple[int, str], ...]  # a column of points, and "x" or "y"
+    points: tuple[int, ...]  # columns, each of which gives a latitude and a longitude
 
     @classmethod
     def of(cls, frame: pd.DataFrame, columns: Sequence[str], what: str) -> "Picker":
@@ -103,41 +113,31 @@ class Picker:
         lacking = {name.casefold() for name in columns} - {name.casefold() for name in own}
         levels = {str(n): at for at, n in enumerate(frame.index.names) if n is not None}
         levels = {name: at for name, at in levels.items() if name.casefold() in lacking}
-        axes = {
-            name: (at, coordinate)
-            for at in _geometries(frame)
-            for axis, coordinate in (("latitude", "y"), ("longitude", "x"))
-            if (name := f"{own[at]}.{axis}").casefold() in lacking
-        }
-        picks = locate(list(dict.fromkeys(columns)), [*own, *levels, *axes], f"`{what}`")
-        return cls(picks, tuple(levels.values()), tuple(axes.values()))
+        axes = {at: [axis_column(name, axis) for axis in AXES] for at, name in enumerate(own)}
+        axes = {at: pair for at, pair in axes.items() if lacking & {*map(str.casefold, pair)}}
+        names = [*own, *levels, *(name for pair in axes.values() for name in pair)]
+        picks = locate(list(dict.fromkeys(columns)), names, f"`{what}`")
+        return cls(what, picks, tuple(levels.values()), tuple(axes))
 
-    def extended(self, frame: pd.DataFrame) -> pd.DataFrame:
-        """Return the frame, with columns after its own for the levels and axes that are used."""
+    def extended(self, frame: Any) -> Any:
+        """Return the frame, with columns after its own for the levels and points that are used."""
+        if not (self.levels or self.points):
+            return frame
+        if frames.is_dask(frame):
+            return frame.map_partitions(self.extended, meta=self.extended(frame._meta))
         more = [frame.index.get_level_values(at).array for at in self.levels]
-        more += [_degrees(frame.iloc[:, at], coordinate) for at, coordinate in self.axes]
-        if more:
-            frame = frame.copy(deep=False)
-            for column in more:
-                frame.insert(frame.shape[1], f"\0{frame.shape[1]}", column)
+        more += [axis for at in self.points for axis in coordinates(frame.iloc[:, at], self.what)]
+        frame = frame.copy(deep=False)
+        for column in more:
+            frame.insert(frame.shape[1], f"\0{frame.shape[1]}", column)
         return frame
 
 
-def _geometries(frame: pd.DataFrame) -> list[int]:
-    return [at for at, dtype in enumerate(frame.dtypes) if dtype.name == "geometry"]
-
-
-def _degrees(points: pd.Series, coordinate: str) -> np.ndarray:
-    """Return the longitudes or latitudes of a GeoPandas column."""
-    array = points.array
-    try:
-        return getattr(array.to_crs(4326) if array.crs else array, coordinate)
-    except ValueError as error:
-        raise InputError(f"`geo` needs points in the column {points.name!r}: {error}.") from None
-
-
-def _passing(frame: pd.DataFrame, tested: Picker, wanted: Filter) -> pd.DataFrame:
-    values = take_columns(tested.extended(frame), tested.picks)
+def _filtered(frame: Any, picks: Picks, wanted: Filter) -> Any:
+    if frames.is_dask(frame):
+        _filtered(sample_of(frame), picks, wanted)  # a bad value is an error before any work
+        return frame.map_partitions(_filtered, picks, wanted, meta=frame._meta)
+    values = take_columns(frame, picks)
     values = {name: arrow(c) if isinstance(c, np.ndarray) else c for name, c in values.items()}
     return frame[wanted.evaluate(lambda condition: condition.holds(values[condition.column]))]
 
@@ -149,32 +149,50 @@ class Converter:
     what: str
     noted: bool  # whether pandas should get its own types back
     indexed: bool
+    notes: Mapping[bytes, str]
 
     def table(self, frame: pd.DataFrame, schema: pa.Schema | None = None) -> pa.Table:
-        names, geo = Names.of(frame, "x").names, {}
+        names = Names.of(frame, "x").names
+        for name, count in Counter(names).items():
+            if count > 1:
+                raise InputError(f"`{self.what}` has several columns named {name!r}. Rename one.")
         frame = pd.DataFrame(frame, copy=False).set_axis(names, axis=1)
-        for at in _geometries(frame):
-            shapes = sys.modules["geopandas"].GeoSeries(frame.iloc[:, at])
-            crs = shapes.crs and shapes.crs.to_json_dict()
-            geo[names[at]] = {"encoding": "WKB", "geometry_types": [], "crs": crs}
-            frame.isetitem(at, pd.array(shapes.to_wkb().to_numpy(), object))
+        for at, (_, column) in enumerate(frame.items()):
+            if (stored := _storable(column)) is not column:
+                frame.isetitem(at, stored.array)
         frame.attrs = {}
+        if self.indexed:
+            frame.index = _storable_index(frame.index)
         try:
             table = pa.Table.from_pandas(frame, preserve_index=self.indexed)
             if schema is not None:
                 return table.cast(schema)
         except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
             # Arrow's own words may quote a value.
-            where = error.args[-1] if error.args[1:] else "Names repeat, or types vary by partition"
+            where = error.args[-1] if error.args[1:] else "Its types vary by partition"
             raise InputError(
                 f"`{self.what}` cannot be written as Parquet. {where}. "
                 "Give each column one type that Parquet has, or drop it."
             ) from None
-        notes = table.schema.metadata if self.noted or self.indexed else {}
-        if geo:
-            described = {"version": "1.0.0", "primary_column": next(iter(geo)), "columns": geo}
-            notes = notes | {b"geo": json.dumps(described)}
-        return table.replace_schema_metadata(notes)
+        own = table.schema.metadata if self.noted or self.indexed else {}
+        return table.replace_schema_metadata({**own, **self.notes})
+
+
+def _storable(column: pd.Series) -> pd.Series:
+    """Return a column in a form that Parquet can hold, and that pandas can read again."""
+    if is_geopandas(column):
+        return sys.modules["geopandas"].GeoSeries(column).to_wkb(flavor="iso")
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        return column.cat.rename_categories(plain_categories(column.dtype.categories))
+    return column.sparse.to_dense() if isinstance(column.dtype, pd.SparseDtype) else column
+
+
+def _storable_index(index: pd.Index) -> pd.Index:
+    levels = [_storable(pd.Series(index.get_level_values(at))) for at in range(index.nlevels)]
+    names = [None if name is None else str(name) for name in index.names]
+    if levels[1:]:
+        return pd.MultiIndex.from_arrays(levels, names=names)
+    return pd.Index(levels[0], name=names[0])
 
 
 @dataclass(eq=False, repr=False)
@@ -231,17 +249,14 @@ class LazyTable(CollectionSource, Unfiled):
     """A Dask collection, which has no chunks until it has been `counted`."""
 
     def __init__(self, frame: Any, picker: Picker, converter: Converter, written: bool) -> None:
-        sample = sample_of(frame)
-        picked = take_columns(picker.extended(sample), picker.picks)
-        super().__init__(MemorySource(picked).schema, [])
-        self._width, self._converter, self._picks = frame.shape[1], converter, picker.picks
-        self._written = written
+        self._frame, self._width = picker.extended(frame), frame.shape[1]
+        self._converter, self._picks, self._written = converter, picker.picks, written
+        sample = sample_of(self._frame)
+        super().__init__(MemorySource(take_columns(sample, picker.picks)).schema, [])
+        sample = sample.iloc[:, : self._width].copy()
         for at in np.flatnonzero(sample.dtypes == np.dtype(object)):
             sample.isetitem(at, pd.array([None] * len(sample), object))  # not Dask's stand-ins
         self.passthrough_schema = converter.table(sample).schema if written else pa.schema([])
-        if picker.levels or picker.axes:
-            frame = frame.map_partitions(picker.extended, meta=picker.extended(frame._meta))
-        self._frame = frame
 
     def count(self, executor: Executor, ordered: bool) -> None:
         """Compute the partitions' lengths. If `ordered`, their rows always come in one order."""

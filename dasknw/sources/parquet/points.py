@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -18,23 +19,47 @@ _HAS_SRID = 1 << 29  # in PostGIS's extended WKB
 
 def check_points(parquet: pq.ParquetFile, name: str, origin: str) -> None:
     """Refuse a column that its file does not describe as points in longitude and latitude."""
-    field, notes = parquet.schema_arrow.field(name), parquet.metadata.metadata or {}
-    what, kind = f"Column {name!r} in {origin}", getattr(field.type, "storage_type", field.type)
-    described = json.loads(notes.get(b"geo", b"{}")).get("columns", {}).get(name, {})
+    field, what = parquet.schema_arrow.field(name), f"Column {name!r} in {origin}"
+    typed = (c.logical_type for c in parquet.schema if c.path == name)
+    crs = next((json.loads(each.to_json()).get("crs") for each in typed), None)
+    check_described(field, parquet.metadata.metadata or {}, what, crs)
+
+
+def check_described(
+    field: pa.Field, notes: Mapping[bytes, bytes], what: str, crs: Any = None
+) -> None:
+    """The CRS is in GeoParquet's `notes`, or else in Parquet's own type, or else in GeoArrow's."""
+    described = json.loads(notes.get(b"geo", b"{}")).get("columns", {}).get(field.name, {})
     for shape in (described.get("encoding", "WKB"), *described.get("geometry_types", ())):
         if not re.fullmatch("(?i)wkb|point( Z?M?)?", shape):
-            raise _not_points(what, shape)
+            raise not_points(what, shape)
+    check_storage(getattr(field.type, "storage_type", field.type), what)
+    crs = described.get("crs") if described else crs or extension_of(field)[1]
+    if isinstance(crs, str) and crs.startswith(("{", "projjson:")):
+        crs = json.loads(notes.get(crs.removeprefix("projjson:").encode(), crs))
+    if crs and not _in_degrees(crs):
+        raise _not_degrees(what, crs.get("name") if isinstance(crs, dict) else crs[:60])
+
+
+def check_storage(kind: pa.DataType, what: str) -> None:
     native = types.is_struct(kind) and {"x", "y"} <= {each.name for each in kind}
     if not (native or "binary" in str(kind).partition("<")[0]):
         raise InputError(
             f"{what} holds {kind}, and `geo` names it alone. "
             "Name a GeoParquet column of points, or two features: the latitude, then the longitude."
         )
-    crs = described.get("crs") if described else _crs_of_type(parquet, field)
-    if isinstance(crs, str) and crs.startswith(("{", "projjson:")):
-        crs = json.loads(notes.get(crs.removeprefix("projjson:").encode(), crs))
-    if crs and not _in_degrees(crs):
-        raise _not_degrees(what, crs.get("name") if isinstance(crs, dict) else crs[:60])
+
+
+def extension_of(field: pa.Field) -> tuple[str, Any]:
+    """Return the name of a field's GeoArrow type, if it has one, and its CRS."""
+    notes = field.metadata or {}
+    name = notes.get(b"ARROW:extension:name", b"").decode()
+    details = notes.get(b"ARROW:extension:metadata")
+    if isinstance(field.type, pa.ExtensionType):
+        name, details = field.type.extension_name, field.type.__arrow_ext_serialize__()
+    if not name.startswith("geoarrow."):
+        return "", None
+    return name, json.loads(details or "{}").get("crs")
 
 
 def degrees(points: pa.Array, axis: str, what: str) -> pa.Array:
@@ -66,22 +91,11 @@ def _from_wkb(points: pa.Array, north: bool, what: str) -> np.ndarray:
     x = starts + 5 + 4 * tagged
     if (wrong := (shapes != 1) | (data[starts] > 1) | (x + 16 > edges[1:])).any():
         others = dict(enumerate(_KINDS.split()[1:], 2))
-        raise _not_points(what, others.get(int(shapes[wrong][0]), "bytes that are not WKB"))
+        raise not_points(what, others.get(int(shapes[wrong][0]), "bytes that are not WKB"))
     if tagged.any():
         for srid in np.setdiff1d(numbers("u4", starts + 5)[tagged], _IN_DEGREES):
             raise _not_degrees(what, f"SRID {srid}")
     return numbers("f8", x + 8 * north)
-
-
-def _crs_of_type(parquet: pq.ParquetFile, field: pa.Field) -> Any:
-    """Without GeoParquet's metadata, Parquet's own geometry types or GeoArrow's may give it."""
-    for column in parquet.schema:
-        if column.path == field.name and column.logical_type.type != "NONE":
-            return json.loads(column.logical_type.to_json()).get("crs")
-    details = (field.metadata or {}).get(b"ARROW:extension:metadata")
-    if isinstance(field.type, pa.ExtensionType):
-        details = field.type.__arrow_ext_serialize__()
-    return json.loads(details or "{}").get("crs")
 
 
 def _in_degrees(crs: Any) -> bool:
@@ -101,7 +115,7 @@ def _in_degrees(crs: Any) -> bool:
     return crs["type"] == "GeographicCRS" and in_degrees and not meridian
 
 
-def _not_points(what: str, shape: str) -> InputError:
+def not_points(what: str, shape: str) -> InputError:
     return InputError(
         f"{what} holds {shape}, and `geo` needs points. Store a point for each row, "
         "for example with GeoPandas' `representative_point()`."

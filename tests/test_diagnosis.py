@@ -124,6 +124,13 @@ def test_queries_too_far_for_a_slope_are_unsupported_too(diagnose, family):
     assert found["support"]["unsupported"] == 0.25
 
 
+def test_no_part_of_the_error_is_negative_where_windows_hold_a_row_or_two(diagnose):
+    found = diagnose(cube(300, 3, lambda x: x.sum(axis=0)), bandwidth=0.08, degree=1)
+    for point in found["bias_variance"]["curve"]:
+        assert 0 <= point["variance"] <= point["error"]
+        assert 0 <= point["squared_bias"] <= point["error"]
+
+
 def test_two_classes_share_one_verdict(diagnose):
     train = wiggly(300)
     found = diagnose(train.assign(y=np.where(train.y > 0, "up", "down")), bandwidth=0.02)

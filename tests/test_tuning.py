@@ -97,7 +97,22 @@ def test_a_best_score_at_the_lower_bound_is_reported():
     train["y"] += rng.normal(size=150)
     [notice] = tuned(train).notices
     assert "'x' is at the lower bound" in notice
-    assert not tuned(train.astype({"x": "category"})).notices  # labels may well have to match
+
+
+@pytest.mark.parametrize("labels", [30, 101])
+def test_where_labels_must_match_a_new_one_is_predicted_or_a_notice_says_not(labels):
+    rng = np.random.default_rng(0)
+    codes = np.repeat(np.arange(labels), 5)
+    train = pd.DataFrame({"x": [f"shop {code}" for code in codes]})
+    train["y"] = 1e6 * rng.normal(size=labels)[codes] + rng.normal(size=len(codes))
+    model = dasknw.KernelRegressor().fit(train[["x"]], train.y)
+    known, new = model.predict({"x": ["shop 0", "new"]})
+    assert known == pytest.approx(train.y[:5].mean(), abs=1e-2)
+    if labels == 30:
+        assert new == pytest.approx(train.y.mean())
+        assert not tuned(train).notices
+    else:
+        assert "a new label gets no prediction" in tuned(train).notices[0]
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -164,6 +164,12 @@ def test_the_z_scores_of_counts_allow_for_overdispersion(degree):
     assert 0.9 < z[1:].std() < 1.1
 
 
+def test_a_burst_where_there_were_no_events_is_an_outlier():
+    train = pd.DataFrame({"x": np.arange(50) / 100, "y": 40 * (np.arange(50) == 7)})
+    z = dasknw.validate(train=train, **MEAN, family="poisson").rows.z_score
+    assert list(np.flatnonzero(z > 4)) == [7]
+
+
 def test_windows_too_small_for_z_scores_are_reported(caplog):
     hours = pd.date_range("2024-01-01", periods=300, freq="h")
     train = pd.DataFrame({"x": hours, "y": np.sin(np.arange(300) / 9)})

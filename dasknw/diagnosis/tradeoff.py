@@ -48,7 +48,8 @@ def split(
 ) -> dict:
     """Return the parts of one target's error. Its noise is known to be at most `ceiling`."""
     squares = {m: scorer.squares(trial.stacked(r)[index]) for m, r in results.items()}
-    gains = {m: np.nan_to_num(trial.stacked(r, "gain")[index]) for m, r in results.items()}
+    # Where a fit all but passes through its rows, rounding leaves a vast gain of either sign.
+    gains = {m: abs(np.nan_to_num(trial.stacked(r, "gain")[index])) for m, r in results.items()}
     noise = min(ceiling, *(scorer.average(squares[m] / (1 + gains[m])) for m in results))
     curve = []
     for multiple in results:

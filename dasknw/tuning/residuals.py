@@ -133,7 +133,7 @@ class Residuals:
                 measures[each] = np.where(np.isnan(column(each)), np.nan, y <= column(each))
             if self.z:
                 own = np.sqrt(family.variance(prediction) / exposure) if family else 1.0
-                t = residual / (own * np.fmax(column("noise"), 0))
+                t = residual / np.where(own == 0, 0, own * column("noise"))
                 z = as_normal(np.where(residual == 0, 0, t), column("freedom"))
                 if family:  # counts scatter at least as it says, so Pearson's residual is a limit
                     z = np.where(abs(z) > abs(residual) / own, residual / own, z)

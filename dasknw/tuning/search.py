@@ -118,6 +118,11 @@ def _findings(judge: Judge, point: Point) -> list[str]:
                     f"The feature {axis.name!r} needs no window, so it is kept as a {term} term, "
                     "which extrapolates beyond the training rows."
                 )
+        elif axis.kind == "factor" and not axis.value(at):
+            notices.append(
+                f"Rows with another {axis.name!r} do not help, so its factor is 0, and a new label "
+                "gets no prediction. To predict those too, give it a bandwidth of 1e-9."
+            )
         elif axis.kind == "neighbors" and at in (axis.low, axis.high):
             notices.append(f"The best `neighbors`, {axis.value(at)}, is at a bound of the search.")
         elif axis.kind in ("width", "half_life") and _at_floor(
@@ -150,6 +155,7 @@ def _curve(judge: Judge) -> list[dict[str, Any]]:
         for spelt, (value, error) in {
             axis.spelt(axis.value(at)): (axis.value(at), error) for at, error in best
         }.items():
+            value *= value != axis.least  # a mere trace would stretch a logarithmic axis
             curve.append(
                 {
                     "feature": axis.name,

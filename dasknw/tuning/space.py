@@ -22,6 +22,9 @@ Kind = Literal["width", "half_life", "factor", "neighbors"]
 DROP = 1 << 30  # the place, beyond any bound, of a feature that leaves the polynomial too
 
 _MOST_NEIGHBORS = 2048
+# Where labels must match, a trace of weight for the others still lets a new label be predicted.
+# Beyond so many labels, that would cost several times what a factor of 0 does.
+_TRACE, _MOST_TRACED = 1e-30, 100
 
 
 def _steps(value: float) -> int:
@@ -41,6 +44,7 @@ class Axis:
     low: int
     start: int
     high: int  # here a feature needs no window
+    least: float = 0.0  # a factor's value at `low`
 
     @property
     def name(self) -> str:
@@ -61,7 +65,8 @@ class Axis:
             widest = _rounded(size * 1e3) if finite else math.inf
             return 1 - 1e-9 * finite if self.kind == "factor" else widest
         if self.kind == "factor":
-            return (at > self.low) * round(size / (1 + size), 3 + int(abs(math.log10(size))))
+            share = round(size / (1 + size), 3 + int(abs(math.log10(size))))
+            return share if at > self.low else self.least
         if not (known := self.features[0].units):
             return _rounded(size)
         unit = known[units.spell(size, known).lstrip("0123456789.e+-")]
@@ -192,7 +197,8 @@ class Space:
             levels = np.ptp(feature.values(sample)[feature.name])
             start = max(levels / 10, 0.3)
         low, high = _steps(0.01 / max(self.rows, labels)), _steps(32 * max(levels, 1))
-        return Axis("factor", (feature,), low, _steps(start), high)
+        least = _TRACE * (labels <= _MOST_TRACED)
+        return Axis("factor", (feature,), low, _steps(start), high, least)
 
     def point(self, places: Iterable[float]) -> Point:
         """Return the nearest point within the bounds."""

@@ -160,10 +160,10 @@ def test_a_cluster_survives_the_loss_of_a_worker_in_each_shuffle(tmp_path):
             die_once("ordering")
         return results
 
-    def solving(job, exchange, number, solve=shuffle._solve):
+    def solving(job, tree, exchange, number, solve=shuffle._solve):
         if number == 4:
             die_once("solving")
-        return solve(job, exchange, number)
+        return solve(job, tree, exchange, number)
 
     train, options = table(), PLANE | {"bandwidth": 0.004}
     with DaskCluster(tmp_path) as cluster, pytest.MonkeyPatch.context() as patch:

@@ -10,6 +10,7 @@ from dasknw.engine.shares import TaskCounter, task_sizes
 from dasknw.engine.stages import Block, Drafts, Stage, stages_of
 from dasknw.engine.tasks import READ_ROWS
 from dasknw.executors.base import Executor, Ref
+from dasknw.model.columns import Columns
 from dasknw.model.encoder import Queries
 from dasknw.model.finish import columns
 from dasknw.model.results import Result
@@ -104,10 +105,13 @@ def handed(graph: Graph, sink: Sink, index: int, sent: Ref, block: Block) -> Ref
 
 
 def load_queries(chunks: Sequence[Chunk], routes: list[Route]) -> list[Queries]:
-    fits = [route.fit for route in routes]
-    names = list(dict.fromkeys(name for fit in fits for name in fit.encoder.query_columns))
-    pieces = [piece for chunk in chunks for piece in chunk.read(names, READ_ROWS)]
+    pieces = read_queries(chunks, routes)
     return [r.arranged(r.fit.encoder.queries(pieces, r.fit.finite_differences)) for r in routes]
+
+
+def read_queries(chunks: Sequence[Chunk], routes: list[Route]) -> list[Columns]:
+    names = list(dict.fromkeys(name for r in routes for name in r.fit.encoder.query_columns))
+    return [piece for chunk in chunks for piece in chunk.read(names, READ_ROWS)]
 
 
 def _deliver(

@@ -81,10 +81,8 @@ def _streams(plan: Plan) -> bool:
 
 
 def _partitions(plan: Plan) -> int | None:
-    if not (shuffle := plan.partitioning):
-        return None
-    fullest = max(plan.run.source.rows * shuffle.copies, plan.queries.rows)
-    return math.ceil(1.2 * fullest / shuffle.capacity)
+    shuffle = plan.partitioning
+    return shuffle.partitions(plan.run.source.rows, plan.queries.rows) if shuffle else None
 
 
 def _tasks(plan: Plan) -> int:

@@ -85,6 +85,11 @@ class Plan:
         return math.ceil(min(wanted, queries / LEAST_SLAB, self.indexed[at].most_slabs)) or 1
 
     @property
+    def block_room(self) -> int:
+        """The most queries that a block could hold."""
+        return _block_room(self.run, sum(_query_bytes(route.fit) for route in self.routes))
+
+    @property
     def summary_bytes(self) -> float:
         return sum(max(r.summary_bytes for r in own.values()) for own in self.summaries.values())
 
@@ -151,8 +156,12 @@ def plan_for(
     works = _workloads(run, [fit for own in fits for fit in own], queries.rows, queries)
     routes = [route.roughened(rough) if rough else route for route in _chosen(works)]
     plan = scheduled(run, queries, routes, list(map(len, fits)))
-    shuffles &= run.executor.eager and not (queries.one_chunk_per_task or rough or fits[1:])
-    if shuffles and works[0].blocks > 1 and len(plan.indexed | plan.logs) < len(routes):
+    shuffles &= not (rough or fits[1:])
+    if (
+        shuffles
+        and min(works[0].blocks, len(plan.blocks)) > 1
+        and len(plan.indexed | plan.logs) < len(routes)
+    ):
         return replace(plan, partitioning=_partitioning(plan, works[0]))
     return plan
 
@@ -165,11 +174,15 @@ def _partitioning(plan: Plan, work: Workload) -> Partitioning | None:
     if work.rows <= capacity:
         return None
     found, cost = partitioning(work, capacity), sum(route.cost for route in plan.routes)
-    moved = found.copies * work.rows + 2 * work.queries
-    shuffling = _SHUFFLE_NANOSECONDS + moved * (100 + 5 * READ_NANOSECONDS * work.fit.layout.width)
-    found = found._replace(cost=len(plan.routes) * found.cost + shuffling + found.strays * cost)
-    # A shuffle leaves nothing in the cache.
-    return found if found.cost < cost / (8 if work.cached else 1.2) else None
+    moving = 100 + 5 * READ_NANOSECONDS * work.fit.layout.width
+    solving = len(plan.routes) * found.cost / 2  # about as much for the rows as for the queries
+    for_rows = _SHUFFLE_NANOSECONDS + moving * found.copies * work.rows + solving
+    for_queries = 2 * moving * work.queries + solving + found.strays * cost
+    saved = cost / (8 if work.cached else 1.2) - for_queries  # it leaves nothing in the cache
+    if saved <= for_rows:
+        return None
+    least = math.ceil(len(plan.blocks) * for_rows / saved)
+    return found._replace(cost=for_rows + for_queries, least_blocks=max(least, 2))
 
 
 def fits_for(
@@ -279,10 +292,14 @@ def scheduled(run: Run, queries: Source, routes: list[Route], sizes: Sequence[in
 
 
 def _blocks(run: Run, queries: int, query_bytes: int) -> int:
-    """Return the fewest blocks that memory allows. They repeat some work, so they use any room."""
+    return math.ceil(queries / _block_room(run, query_bytes)) or 1
+
+
+def _block_room(run: Run, query_bytes: int) -> int:
+    """Return the most queries that memory allows. Blocks repeat some work, so they use any room."""
     budget = run.executor.memory // _WORKING_SHARE
     roomy = max(budget, min(_index_memory(run) // _WORKING_SHARE, 2 * budget))
-    return math.ceil(queries / max(1, min(CHUNK_ROWS, roomy // query_bytes))) or 1
+    return max(1, min(CHUNK_ROWS, roomy // query_bytes))
 
 
 def _batch(executor: Executor, fits: Sequence[Fit]) -> int:

@@ -1,25 +1,29 @@
 """Runs a plan, for a sink or for this process."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from dasknw.engine.blocks import Outcome, Sink, delivered, keep
+from dasknw.engine.blocks import Outcome, Sink, delivered, keep, streamed
 from dasknw.engine.fused import can_fuse, fused
 from dasknw.engine.plan import Plan, make_plan
+from dasknw.engine.pooled import can_pool, submit_pooled
 from dasknw.engine.run import Run
-from dasknw.engine.shuffle import shuffled
+from dasknw.engine.shuffle import submit_shuffled
+from dasknw.engine.strays import Asked
+from dasknw.executors.base import Executor, Ref
 from dasknw.model.results import Result
 from dasknw.options import Regression
-from dasknw.progress.meters import phase
+from dasknw.progress.meters import Meter, phase
 from dasknw.sources.base import Chunk, Source
 from dasknw.sources.memory import MemorySource
 
 
 def execute(plan: Plan, sink: Sink, fetch: bool = True) -> Outcome:
     """Without `fetch`, the outcome holds a `Ref` to each value of the sink."""
-    run, way = plan.run, shuffled if plan.partitioning else fused if can_fuse(plan) else delivered
+    run, exchanging = plan.run, exchanges(plan, len(plan.blocks))
+    way = _exchanged if exchanging else fused if can_fuse(plan) else delivered
     with phase("Scoring") as meter:
         outcomes = way(plan, sink, fetch, meter)
     if run.reuse:
@@ -27,6 +31,32 @@ def execute(plan: Plan, sink: Sink, fetch: bool = True) -> Outcome:
     values, files, routes, recomputed, _ = zip(*outcomes, strict=True)
     files_read, ran = run.files_read.union(*files), frozenset().union(*routes)
     return Outcome([value for some in values for value in some], files_read, ran, sum(recomputed))
+
+
+def exchanges(plan: Plan, blocks: int) -> bool:
+    """Say whether this many of the plan's blocks are better answered together, through the disk."""
+    return blocks >= plan.partitioning.least_blocks if plan.partitioning else can_pool(plan, blocks)
+
+
+def submit_exchanged(
+    plan: Plan,
+    sink: Sink,
+    executor: Executor,
+    blocks: int,
+    asked: Asked,
+    meter: Meter | None = None,
+) -> Iterator[Ref]:
+    """Yield the `Outcome` of each of the blocks that `asked` gives."""
+    if plan.partitioning:
+        return submit_shuffled(plan, sink, executor, blocks, asked, meter)
+    return submit_pooled(plan, sink, executor, blocks, asked)
+
+
+def _exchanged(plan: Plan, sink: Sink, fetch: bool, meter: Meter | None) -> list[Outcome]:
+    executor, count = plan.run.executor, len(plan.blocks)
+    sent = [plan.queries.send(chunks, executor) for chunks in plan.blocks]
+    refs = submit_exchanged(plan, sink, executor, count, lambda block, _: sent[block], meter)
+    return list(streamed(executor, refs, 4 * executor.threads, fetch))
 
 
 def predict(

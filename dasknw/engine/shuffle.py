@@ -3,33 +3,26 @@
 1. A sample of both sets the `Partitions`.
 2. One shuffle takes rows and queries to their partitions.
 3. Each partition is a small job in memory. A second shuffle takes its results back to their blocks.
-4. The strays of many blocks meet all the rows together, as the queries of an ordinary plan.
-5. Each block puts its results in order, and hands them to the sink.
+4. The strays of many blocks meet all the rows together, and each block is put in order: `strays`.
+
+A lazy graph cannot see the partitions, so it has a fixed number of solvers, which share them.
 """
 
 import math
 import operator
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from dasknw.engine.blocks import (
-    UNREPEATABLE,
-    Outcome,
-    Sink,
-    delivered,
-    keep,
-    streamed,
-    submit_blocks,
-)
+from dasknw.engine.blocks import Sink, delivered, keep
+from dasknw.engine.graph import Graph
 from dasknw.engine.plan import Plan, plan_for
 from dasknw.engine.run import Run
+from dasknw.engine.strays import Asked, Shard, Tally, finishing, sorted_out
 from dasknw.engine.tasks import READ_ROWS, chunks_for, cut, reading_tasks
-from dasknw.errors import DasknwError
 from dasknw.executors.base import Executor, Ref
 from dasknw.executors.spill import Exchange
 from dasknw.model.columns import Columns, concatenated, take
@@ -39,21 +32,14 @@ from dasknw.model.results import Result, column_name
 from dasknw.model.statistics.window import Window
 from dasknw.model.training_statistics import SAMPLE_ROWS
 from dasknw.progress.meters import Meter, phase
-from dasknw.routes.partition import Partitions, points, settled
-from dasknw.sources.base import Chunk, PrecutSource, Source
-from dasknw.sources.memory import MemoryChunk, MemorySource
+from dasknw.routes.base import Route
+from dasknw.routes.partition import Partitioning, Partitions, points, settled
+from dasknw.sources.base import Chunk, Source
+from dasknw.sources.memory import MemorySource
 
 _SAMPLED = 400  # rows of a full partition, which give its size to about 5%
 _SHARES = {"Sampling": 0.04, "Shuffling": 0.2, "Solving": 0.62, "Ordering": 0.14}  # of the time
 _ROWS = -1  # in place of a block's number
-
-
-class Shard(NamedTuple):
-    """What one task sends to another: training rows, or some of a block's queries or results."""
-
-    block: int
-    positions: np.ndarray  # in the block
-    columns: Any
 
 
 @dataclass(frozen=True)
@@ -62,7 +48,6 @@ class _Job:
 
     model: Model
     fits: list[Fit]
-    partitions: Partitions
     blocks: int
     memory: int  # for the job of one partition, beside its rows and queries
 
@@ -72,129 +57,127 @@ class _Job:
         return list(dict.fromkeys(name for names in own for name in names))
 
 
-class _Solved(NamedTuple):
-    strays: Counter[int]  # by block
-    routes: frozenset[str] = frozenset()
-    recomputed: int = 0
-
-
-def shuffled(plan: Plan, sink: Sink, fetch: bool, meter: Meter | None) -> list[Outcome]:
-    """Return the outcome of the partitions, and then each block's."""
+def submit_shuffled(
+    plan: Plan, sink: Sink, executor: Executor, blocks: int, asked: Asked, meter: Meter | None
+) -> Iterator[Ref]:
+    """Submit both shuffles. Then finish one block at a time, and yield its `Outcome`."""
+    plan = replace(plan, routes=list(map(_measuring, plan.routes)))
     assert plan.partitioning
-    run, executor, blocks = plan.run, plan.run.executor, len(plan.blocks)
-    count = math.ceil(run.source.rows / min(plan.batch, plan.partitioning.capacity))
-    shares = cut(chunks_for(run.source, count, cached=False)[0], count)
+    source, fits = plan.run.source, [route.fit for route in plan.routes]
+    count = math.ceil(source.rows / min(plan.batch, plan.partitioning.capacity))
+    shares = cut(chunks_for(source, count, cached=False)[0], count)
 
-    def expect(stage: str, tasks: int) -> None:
+    def expect(**tasks: int) -> None:
         if meter:
-            meter.task_sizes = {**meter.task_sizes, stage: _SHARES[stage] / tasks}
+            sizes = {stage: _SHARES[stage] / count for stage, count in tasks.items()}
+            meter.task_sizes = {**meter.task_sizes, **sizes}
 
-    expect("Sampling", sum(reading_tasks(each, executor) for each in (run.source, plan.queries)))
-    partitions = _partitions(plan)
-    for stage, tasks in (
-        ("Shuffling", len(shares) + blocks),
-        ("Solving", len(partitions)),
-        ("Ordering", blocks),
-    ):
-        expect(stage, tasks)
-    fits = [_measuring(route.fit) for route in plan.routes]
-    job = executor.share(_Job(run.model, fits, partitions, blocks, executor.memory // 3))
-    senders = [(job, _ROWS, run.source.send(share, executor)) for share in shares]
-    asked = [plan.queries.send(chunks, executor) for chunks in plan.blocks]
-    senders += [(job, block, chunks) for block, chunks in enumerate(asked)]
-    together = executor.shuffle(_send, senders, len(partitions), "Shuffling")
-    solvers = [(job, together, number) for number in range(len(partitions))]
-    # Partition b holds the results of block b, and partition `blocks + b` its strays.
-    back = executor.shuffle(_solve, solvers, 2 * blocks, "Solving")
-    del together, solvers  # so that the rows leave the disk as soon as they have been used
-    [notes] = executor.gather([executor.submit(operator.attrgetter("notes"), back)])
-    strays = sum((solved.strays for solved in notes), Counter[int]())
-    partitioned = Outcome(
-        [],
-        frozenset(chunk.origin for share in shares for chunk in share),
-        frozenset().union(*(solved.routes for solved in notes)),
-        sum(solved.recomputed for solved in notes) + strays.total(),
-    )
-    finishing = (
-        executor.submit(_finish, sink, block, asked[block], back, *late, stage="Ordering")
-        for block, late in enumerate(_stray_results(plan, fits, back, strays))
-    )
-    return [partitioned, *streamed(executor, finishing, 4 * executor.threads, fetch)]
+    expect(Sampling=sum(reading_tasks(each, executor) for each in (source, plan.queries)))
+    job = executor.share(_Job(plan.run.model, fits, blocks, executor.memory // 3))
+    tree = _submit_partitions(plan, executor, job, blocks, asked)
+    # With one for each block too, a solver's queries fit in memory, however many those are.
+    solvers = max(plan.partitioning.partitions(source.rows, 0), blocks)
+    if executor.eager:
+        [solvers] = executor.gather([executor.submit(len, tree)])
+    expect(Shuffling=len(shares) + blocks, Solving=solvers, Ordering=blocks)
+    senders = [(job, tree, solvers, _ROWS, source.send(share, executor)) for share in shares]
+    senders += [(job, tree, solvers, block, asked(block, tree)) for block in range(blocks)]
+    together = executor.shuffle(_send, senders, solvers, "Shuffling")
+    calls = [(job, tree, together, solver) for solver in range(solvers)]
+    back = executor.shuffle(_solve, calls, 2 * blocks, "Solving")
+    # Nothing holds `together` from here on, so the rows leave the disk once they have been used.
+    return finishing(Graph(plan, executor), back, blocks, asked, sink)
 
 
-def _partitions(plan: Plan) -> Partitions:
+def _submit_partitions(plan: Plan, executor: Executor, job: Ref, blocks: int, asked: Asked) -> Ref:
     assert plan.partitioning
-    executor, fit = plan.run.executor, plan.routes[0].fit
-    step, shared = math.ceil(plan.partitioning.capacity / _SAMPLED), executor.share(fit)
+    step = math.ceil(plan.partitioning.capacity / _SAMPLED)
 
-    def sampled(source: Source) -> Ref:
+    def shares(source: Source) -> Iterator[Ref]:
         chunks, tasks = chunks_for(source, reading_tasks(source, executor), cached=False)
-        refs = (
-            executor.submit(
-                _sample, shared, source.send(share, executor), step, seed, stage="Sampling"
-            )
-            for seed, share in enumerate(cut(chunks, tasks))
-        )
+        return (source.send(share, executor) for share in cut(chunks, tasks))
+
+    def sampled(sent: Iterator[Ref]) -> Ref:
+        each = enumerate(sent)
+        refs = (executor.submit(_sample, job, s, step, seed, stage="Sampling") for seed, s in each)
         return executor.reduce(operator.add, refs)
 
-    samples = executor.gather([sampled(plan.run.source), sampled(plan.queries)])
-    rows, queries = map(np.hstack, samples)
-    return Partitions.of(fit, rows, queries, step, plan.partitioning)
+    precut, whole = plan.queries.one_chunk_per_task, (asked(at, None) for at in range(blocks))
+    samples = sampled(shares(plan.run.source)), sampled(whole if precut else shares(plan.queries))
+    return executor.submit(_grown, job, *samples, step, plan.partitioning)
 
 
-def _sample(fit: Fit, chunks: Sequence[Chunk], step: int, seed: int) -> list[np.ndarray]:
+def _sample(job: _Job, chunks: Sequence[Chunk], step: int, seed: int) -> list[np.ndarray]:
     """Return the `points` of about one in `step` rows, drawn at random."""
-    random, names, drawn = np.random.default_rng(seed), fit.encoder.query_columns, []
+    random, names, drawn = np.random.default_rng(seed), job.fits[0].encoder.query_columns, []
     for piece in (piece for chunk in chunks for piece in chunk.read(names, READ_ROWS)):
         count = len(piece[names[0]])
         size = random.binomial(count, 1 / step)
         drawn.append(take(piece, random.integers(count or 1, size=size)))
-    where, live = points(fit, [concatenated(drawn)] if drawn else [])
+    where, live = points(job.fits[0], [concatenated(drawn)] if drawn else [])
     return [where[:, live]]
 
 
-def _send(job: _Job, block: int, chunks: Sequence[Chunk]) -> tuple[dict[int, Shard], None]:
+def _grown(job: _Job, rows: list, queries: list, step: int, planned: Partitioning) -> Partitions:
+    return Partitions.of(job.fits[0], np.hstack(rows), np.hstack(queries), step, planned)
+
+
+def _send(
+    job: _Job, tree: Partitions, solvers: int, block: int, chunks: Sequence[Chunk]
+) -> tuple[dict[int, dict[int, Shard]], frozenset[str]]:
+    """Return each solver's shards, by partition, and the files of any training rows."""
+    rows, sent = block == _ROWS, defaultdict[int, dict[int, Shard]](dict)
+    files = frozenset(chunk.origin for chunk in chunks if rows)
     pieces = [piece for chunk in chunks for piece in chunk.read(job.names(block), READ_ROWS)]
     if not pieces:
-        return {}, None
+        return sent, files
     columns = concatenated(pieces)
     del pieces
     where, live = points(job.fits[0], [columns])
-    rows = block == _ROWS
-    found = job.partitions.of_rows(where, live) if rows else job.partitions.of_queries(where)
-    return {
-        number: Shard(block, own[: 0 if rows else None].astype(np.int32), take(columns, own))
-        for number, own in found.items()
-    }, None
+    for number, own in (tree.of_rows(where, live) if rows else tree.of_queries(where)).items():
+        shard = Shard(block, own[: 0 if rows else None].astype(np.int32), take(columns, own))
+        sent[number * solvers // len(tree)][number] = shard
+    return sent, files
 
 
-def _solve(job: _Job, exchange: Exchange, number: int) -> tuple[dict[int, Shard], _Solved]:
-    shards = exchange.receive(number)
+def _solve(
+    job: _Job, tree: Partitions, exchange: Exchange, solver: int
+) -> tuple[dict[int, list[Shard]], Tally]:
+    """Solve this task's partitions in turn."""
+    partitions, sent = defaultdict[int, list[Shard]](list), defaultdict[int, list[Shard]](list)
+    for number, shard in (item for shards in exchange.receive(solver) for item in shards.items()):
+        partitions[number].append(shard)
+    tallies = [Tally(Counter(), files_read=frozenset().union(*exchange.notes * (not solver)))]
+    for number in sorted(partitions):
+        shards, tally = _solved(job, tree, number, partitions.pop(number))
+        tallies.append(tally)
+        for address, shard in shards.items():
+            sent[address].append(shard)
+    return sent, Tally.of(tallies)
+
+
+def _solved(
+    job: _Job, tree: Partitions, number: int, shards: list[Shard]
+) -> tuple[dict[int, Shard], Tally]:
+    """It empties `shards`, whose memory the job will need."""
     asked = [shard for shard in shards if shard.block != _ROWS]
     if not asked:
-        return {}, _Solved(Counter())
+        return {}, Tally(Counter())
     queries = concatenated([shard.columns for shard in asked])
     asked = [shard._replace(columns=None) for shard in asked]
     held = [shard.columns for shard in shards if shard.block == _ROWS]
     rows = concatenated(held) if held else None
-    del shards, held
-    result, solved = Result(), _Solved(Counter())
+    del shards[:], held
+    result, tally = Result(), Tally(Counter())
     sure = np.zeros(sum(len(shard.positions) for shard in asked), bool)
     if rows:
-        result, solved = _results(job, rows, queries)
-        sure = _settled(job, number, rows, queries, result)
-    sent, end = {}, 0
-    for block, positions, _ in asked:
-        start, end = end, end + len(positions)
-        if len(own := np.flatnonzero(sure[start:end])):
-            sent[block] = Shard(block, positions[own], take(result, start + own))
-        if len(own := np.flatnonzero(~sure[start:end])):
-            sent[job.blocks + block] = Shard(block, positions[own], take(queries, start + own))
-            solved.strays[block] = len(own)
-    return sent, solved
+        result, tally = _results(job, rows, queries)
+        sure = _settled(job, tree, number, rows, queries, result)
+    sent, strays = sorted_out(asked, queries, result, sure, job.blocks)
+    return sent, tally._replace(strays=strays)
 
 
-def _results(job: _Job, rows: Columns, queries: Columns) -> tuple[Result, _Solved]:
+def _results(job: _Job, rows: Columns, queries: Columns) -> tuple[Result, Tally]:
     """Score a partition with the whole job's fits, on the routes that suit its own rows."""
     source, executor = MemorySource(rows), Executor()
     executor.memory = job.memory
@@ -206,22 +189,25 @@ def _results(job: _Job, rows: Columns, queries: Columns) -> tuple[Result, _Solve
         done = delivered(plan, keep, True, meter)
     result = concatenated([outcome.values[0][0] for outcome in done])
     routes = frozenset().union(*(outcome.routes for outcome in done))
-    return dict(result), _Solved(Counter(), routes, sum(outcome.recomputed for outcome in done))
+    return dict(result), Tally(Counter(), routes, sum(outcome.recomputed for outcome in done))
 
 
-def _measuring(fit: Fit) -> Fit:
-    """Have a fit report each query's window, if neighbours set it."""
+def _measuring(route: Route) -> Route:
+    """Have a route report each query's window, if neighbours set it. That takes no more sums."""
+    fit = route.fit
     if not fit.neighbors or any(isinstance(each, Window) for each in fit.statistics):
-        return fit
-    return replace(fit, statistics=(*fit.statistics, Window()))
+        return route
+    return replace(route, fit=replace(fit, statistics=(*fit.statistics, Window())))
 
 
-def _settled(job: _Job, number: int, rows: Columns, queries: Columns, result: Result) -> np.ndarray:
+def _settled(
+    job: _Job, tree: Partitions, number: int, rows: Columns, queries: Columns, result: Result
+) -> np.ndarray:
     """Flag the queries that are no strays."""
     where, live = points(job.fits[0], [queries])
     sure = np.ones(where.shape[1], bool)
     for fit in job.fits:
-        clearance = job.partitions.clearance(number, fit, where)
+        clearance = tree.clearance(number, fit, where)
         if (near := clearance < np.inf)[live].any():
             named = partial(column_name, target=fit.encoder.targets[0], options=fit.options)
             mass, radius = result[named("kernel_mass")], np.ones(1)
@@ -238,78 +224,3 @@ def _holds_neighbors(fit: Fit, rows: Columns, where: np.ndarray) -> np.ndarray:
     groups = encoded[:, fit.layout.group] if fit.layout.grouped else np.zeros(len(encoded))
     enough = np.bincount(groups.astype(np.intp), minlength=len(wanted)) >= wanted
     return enough[where[0].astype(np.intp)]
-
-
-@dataclass(eq=False)
-class _Strays(Chunk):
-    """The strays of some consecutive blocks."""
-
-    blocks: tuple[int, ...]
-    rows: int
-
-
-class _StraySource(PrecutSource):
-    one_chunk_per_task = True
-    exchange: Ref
-    first: int  # the partition of the first block's strays
-
-    def send(self, chunks: Sequence[Any], executor: Executor) -> Ref:
-        numbers = (self.first + block for chunk in chunks for block in chunk.blocks)
-        refs = (executor.submit(_received, self.exchange, number) for number in numbers)
-        return executor.reduce(operator.add, refs)
-
-
-def _received(exchange: Exchange, number: int) -> list[MemoryChunk]:
-    shards = exchange.receive(number)
-    order = np.concatenate([shard.positions for shard in shards]).argsort()
-    columns = take(concatenated([shard.columns for shard in shards]), order)
-    return [MemoryChunk(columns, len(order), "the queries")]
-
-
-def _stray_results(
-    plan: Plan, fits: list[Fit], back: Ref, strays: Mapping[int, int]
-) -> Iterator[tuple[Ref, slice]]:
-    """Yield, for each block, an `Outcome` that holds its strays' results, and where they are."""
-    run, room, batches = plan.run, plan.queries.rows / len(plan.blocks), list[_Strays]()
-    for block, count in sorted(strays.items()):
-        last = batches.pop() if batches and batches[-1].rows + count <= room else _Strays((), 0)
-        batches.append(_Strays((*last.blocks, block), last.rows + count))
-    source = _StraySource(plan.queries.schema, batches)
-    source.exchange, source.first = back, len(plan.blocks)
-    refs: Iterator[Ref] = iter(())
-    if batches:
-        ordinary = plan_for(replace(run, reuse=None), [fits], source, shuffles=False)
-        refs = submit_blocks(ordinary, keep, run.executor, ordinary.blocks)
-    firsts, ref, end = {batch.blocks[0] for batch in batches}, None, 0
-    for block in range(len(plan.blocks)):
-        if block in firsts:
-            ref, end = next(refs), 0
-        start, end = end, end + strays.get(block, 0)
-        yield ref if start < end else None, slice(start, end)
-
-
-def _finish(
-    sink: Sink,
-    block: int,
-    chunks: Sequence[Chunk],
-    exchange: Exchange,
-    late: Outcome | None,
-    own: slice,
-) -> Outcome:
-    shards, rows = exchange.receive(block), sum(chunk.rows for chunk in chunks)
-    missing = np.ones(rows, bool)
-    for shard in shards:
-        missing[shard.positions] = False
-    if np.count_nonzero(missing) != own.stop - own.start:
-        raise DasknwError(UNREPEATABLE)
-    if late:
-        [[found]] = late.values
-        shards.append(Shard(block, np.flatnonzero(missing), {n: v[own] for n, v in found.items()}))
-    result = {name: np.empty(rows, values.dtype) for name, values in shards[-1].columns.items()}
-    while shards:
-        _, positions, columns = shards.pop()
-        for name, column in result.items():
-            column[positions] = columns[name]
-    return Outcome(
-        [sink(block, chunks, [result])], frozenset(), late.routes if late else frozenset(), 0
-    )

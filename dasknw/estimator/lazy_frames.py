@@ -7,9 +7,22 @@ from functools import cached_property
 from typing import Any
 
 import pandas as pd
-from dask.dataframe.dask_expr._expr import Blockwise, Expr, Partitions
+from dask.dataframe.dask_expr._concat import ConcatIndexed
+from dask.dataframe.dask_expr._expr import (
+    Blockwise,
+    Elemwise,
+    Expr,
+    Filter,
+    MapPartitions,
+    Partitions,
+)
 
+from dasknw.executors.lazy import Lazy, Node, graph_with
 from dasknw.sources.pieces import Piece
+
+
+def _itself(value: Any) -> Any:
+    return value
 
 
 class Results(Expr):
@@ -33,7 +46,8 @@ class Predict(Results, Blockwise):
     """To the optimiser, a function of each partition."""
 
     def _lower(self) -> Expr:
-        return PredictTasks(*self.operands)
+        tasks = PredictTasks(*self.operands)
+        return Late(tasks) if self.predictor.exchanges(self.npartitions) else tasks
 
 
 class PredictTasks(Results):
@@ -46,4 +60,58 @@ class PredictTasks(Results):
 
     def _layer(self) -> dict:
         pieces = [Piece((self.frame._name, at), None, {}) for at in range(self.npartitions)]
-        return self.predictor.graph(pieces, self.__dask_keys__(), self.deterministic_token)
+        chunks = self.predictor.queries.chunks_of(pieces)
+        return self.predictor.graph(chunks, self.__dask_keys__(), self.deterministic_token)
+
+
+class Late(Blockwise):
+    """Marks a frame that has no partition until all the queries have been read.
+
+    Dask would hold in memory every partition that waits to be paired with it, such as those to
+    which results are assigned. So the mark moves up through each pairing, and parks the others.
+    """
+
+    _parameters = ["frame"]  # noqa: RUF012
+    operation = staticmethod(_itself)
+
+    def _simplify_up(self, parent: Expr, dependents: Any) -> Expr | None:
+        if not isinstance(parent, Elemwise | Filter | MapPartitions | ConcatIndexed):
+            return None
+        own = _predictions(self)
+
+        def prompt(operand: Any) -> Any:
+            if not (isinstance(operand, Expr) and operand.ndim):
+                return operand
+            if own & _predictions(operand) or operand.npartitions != self.npartitions:
+                return operand.frame if isinstance(operand, Late) else operand
+            return Parked(operand, self.frame)
+
+        return Late(type(parent)(*map(prompt, parent.operands)))
+
+
+class Parked(Expr):
+    """A frame whose partitions wait on disk for those of another."""
+
+    _parameters = ["frame", "awaited"]  # noqa: RUF012
+
+    @property
+    def _meta(self) -> Any:
+        return self.frame._meta
+
+    def _divisions(self) -> tuple:
+        return self.frame.divisions
+
+    def _simplify_up(self, parent: Expr, dependents: Any) -> Expr | None:
+        if isinstance(parent, Partitions):
+            return Parked(*(Partitions(each, parent.partitions) for each in self.operands))
+        return None
+
+    def _layer(self) -> dict:
+        own, awaited = ([Node(key, {}) for key in each.__dask_keys__()] for each in self.operands)
+        unparked = Lazy(token=self.deterministic_token).parked(own)
+        nodes = map(unparked, range(self.npartitions), awaited)
+        return graph_with(dict(zip(self.__dask_keys__(), nodes, strict=True)), _itself)
+
+
+def _predictions(frame: Expr) -> set[str]:
+    return {each.predictor.token for each in frame.find_operations(Results)}

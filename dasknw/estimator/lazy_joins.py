@@ -19,7 +19,7 @@ from dask.dataframe.dask_expr._shuffle import BaseSetIndexSortValues
 from dask.tokenize import tokenize
 
 from dasknw.errors import InputError
-from dasknw.estimator.lazy_frames import Predict, Results
+from dasknw.estimator.lazy_frames import Parked, Predict, Results
 
 # Only its name outlasts `persist`: one says that it is results, and one which of its columns are.
 _PERSISTED, _PERSISTED_BESIDE = "dasknw-results", "dasknw-columns"
@@ -119,6 +119,8 @@ def _drops(frame: Expr) -> frozenset[str]:
 
 
 def _frames(expr: Expr) -> list[Expr]:
+    if isinstance(expr, Parked):
+        return [expr.frame]
     inputs = expr.frames if isinstance(expr, JoinRecursive) else expr.dependencies()
     return [each for each in inputs if isinstance(each, Expr) and each.ndim]
 

@@ -4,23 +4,25 @@ import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
-from dask.task_spec import Task, TaskRef
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.tokenize import tokenize
 from dask.typing import Key
 
 from dasknw.engine.blocks import Outcome, submit_blocks
 from dasknw.engine.plan import Plan, make_plan
 from dasknw.engine.run import Run
+from dasknw.engine.scoring import exchanges, submit_exchanged
 from dasknw.estimator.answers import Form, ResultFrame
-from dasknw.executors.lazy import Lazy, graph_of
+from dasknw.executors.lazy import Lazy, graph_with
 from dasknw.model.fitted import Model
 from dasknw.model.results import Result
 from dasknw.options import Regression
 from dasknw.sources.arrays import Picks
-from dasknw.sources.base import Chunk, Source
-from dasknw.sources.collections import CollectionSource
-from dasknw.sources.pieces import Piece, is_array, pieces_of
+from dasknw.sources.base import Source
+from dasknw.sources.collections import CollectionSource, LabelledChunk, PartitionChunk
+from dasknw.sources.pieces import is_array, pieces_of
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,20 +37,41 @@ class Predictor:
     def __dask_tokenize__(self) -> str:
         return self.token
 
-    def graph(self, pieces: Sequence[Piece], keys: Sequence[Key], token: str) -> dict:
-        """Return a graph with each piece's result under its key, and `token` in the other keys."""
-        blocks: list[tuple[Chunk, ...]] = [(chunk,) for chunk in self.queries.chunks_of(pieces)]
-        sink = partial(_build, self.form)
-        nodes = list(submit_blocks(self.plan, sink, Lazy(token=token), blocks))
-        results = zip(keys, nodes, strict=True)
-        return graph_of(nodes) | {key: Task(key, _value, TaskRef(n.key)) for key, n in results}
+    def exchanges(self, partitions: int) -> bool:
+        """Say whether this many partitions must all be read before any has its results."""
+        return exchanges(self.plan, partitions)
+
+    def graph(self, chunks: Sequence[PartitionChunk], keys: Sequence[Key], token: str) -> dict:
+        """Return a graph with each chunk's result under its key, and `token` in the other keys."""
+        sink, lazy = partial(_build, self.form), cast(Lazy, self.plan.run.executor).named(token)
+        if self.exchanges(len(chunks)):
+            loaded = [lazy.submit(_labelled, self.queries.send([each], lazy)) for each in chunks]
+            refs = submit_exchanged(self.plan, sink, lazy, len(chunks), lazy.parked(loaded))
+        else:
+            refs = submit_blocks(self.plan, sink, lazy, [(chunk,) for chunk in chunks])
+        return graph_with(dict(zip(keys, refs, strict=True)), _value)
+
+
+class _Results(MaterializedLayer):
+    """An array's tasks. If only some blocks are wanted, they get a graph without the others."""
+
+    def __init__(self, predictor: Predictor, chunks: dict[Key, PartitionChunk]) -> None:
+        self._predictor, self._chunks = predictor, chunks
+        token = tokenize(predictor, list(chunks))
+        super().__init__(predictor.graph(list(chunks.values()), list(chunks), token))
+
+    def cull(self, keys: set[Key], all_hlg_keys: Any) -> Any:
+        wanted = {key: chunk for key, chunk in self._chunks.items() if key in keys}
+        if 0 < len(wanted) < len(self._chunks) and self._predictor.exchanges(len(self._chunks)):
+            return _Results(self._predictor, wanted).cull(keys, all_hlg_keys)
+        return super().cull(keys, all_hlg_keys)
 
 
 def predict_lazily(
     model: Model, rows: Source, options: Regression, collection: Any, picks: Picks, form: Form
 ) -> Any:
     source = CollectionSource.of_queries(collection, picks)
-    plan = make_plan(Run(model, rows, Lazy()), [options], source)
+    plan = make_plan(Run(model, rows, Lazy.for_later()), [options], source)
     if is_array(collection):
         return _from_graph(collection, Predictor(plan, source, form))
     from dasknw.estimator.lazy_joins import predict_partitions
@@ -61,7 +84,8 @@ def _from_graph(collection: Any, predictor: Predictor) -> Any:
     name, meta = f"predict-{predictor.token}", form.build(form.shown.empty(), None)
     across = () if isinstance(form, ResultFrame) else meta.shape[1:]
     keys: list[Key] = [(name, at, *(0 for _ in across)) for at in range(len(pieces))]
-    graph = predictor.graph(pieces, keys, predictor.token)
+    layer = _Results(predictor, dict(zip(keys, predictor.queries.chunks_of(pieces), strict=True)))
+    graph = HighLevelGraph({name: layer}, {name: set()})
     if isinstance(form, ResultFrame):
         import dask.dataframe as dd
 
@@ -71,11 +95,14 @@ def _from_graph(collection: Any, predictor: Predictor) -> Any:
     return da.Array(graph, name, (collection.chunks[0], *((size,) for size in across)), meta.dtype)
 
 
+def _labelled(chunks: Sequence[PartitionChunk]) -> list[LabelledChunk]:
+    return [chunk.labelled() for chunk in chunks]
+
+
 def _value(outcome: Outcome) -> Any:
     return outcome.values[0]
 
 
 def _build(form: Form, _: int, chunks: Sequence[Any], results: list[Result]) -> Any:
     [chunk], [result] = chunks, results
-    rows = len(next(iter(result.values())))
-    return form.build(result, chunk.index(rows))
+    return form.build(result, chunk.labels)

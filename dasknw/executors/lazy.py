@@ -1,8 +1,10 @@
 """An executor that builds a Dask graph, so that Dask collections are read where they live."""
 
 import itertools
+import sys
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +15,8 @@ from dask.typing import Key
 from dask.utils import funcname
 
 from dasknw.executors.base import Executor, Ref
+from dasknw.executors.memory import THREAD_BYTES, memory_per_thread
+from dasknw.executors.spill import Exchange, Sender
 
 Graph = Mapping[Key, Any]
 
@@ -38,6 +42,24 @@ class Lazy(Executor):
         if host and self._client:
             self.threads, self.memory = host.threads, host.memory
 
+    @classmethod
+    def for_later(cls) -> "Lazy":
+        """Return one that plans for the current client's workers, and does not wait for any."""
+        lazy, workers = cls(), []
+        if distributed := sys.modules.get("distributed"):
+            with suppress(ValueError):  # there is no client
+                workers = distributed.Client.current().scheduler_info().get("workers", {}).values()
+        limited = (each for each in workers if each["memory_limit"])
+        shares = (memory_per_thread(each["memory_limit"], each["nthreads"]) for each in limited)
+        lazy.memory = min(THREAD_BYTES, min(shares, default=lazy.memory))
+        return lazy
+
+    def named(self, token: str) -> "Lazy":
+        """Return one like this, whose keys hold the token."""
+        lazy = Lazy(token=token)
+        lazy.threads, lazy.memory = self.threads, self.memory
+        return lazy
+
     def submit(self, function: Callable[..., Any], *args: Any, stage: str = "") -> Node:
         inputs = [arg for arg in args if isinstance(arg, Node)]
         refs = (TaskRef(arg.key) if isinstance(arg, Node) else arg for arg in args)
@@ -47,6 +69,29 @@ class Lazy(Executor):
     def share(self, value: Any) -> Node:
         key = self._key("shared")
         return Node(key, {key: DataNode(key, value)})
+
+    def shuffle(
+        self, function: Sender, calls: Sequence[tuple], partitions: int, stage: str
+    ) -> Node:
+        from dasknw.executors import p2p, posts
+
+        name = self._key("shuffle")
+        post = Node(posts.KEY, {posts.KEY: Task(posts.KEY, posts.opened)})
+        sent = [
+            self.submit(posts.send, post, name, sender, function, *args, stage=stage)
+            for sender, args in enumerate(calls)
+        ]
+        notes = (TaskRef(node.key) for node in sent)
+        task = p2p.barrier_task(name, partitions, posts.barrier, name, *notes)
+        return Node(task.key, {task.key: task}, sent)
+
+    def parked(self, refs: Sequence[Ref]) -> Callable[[int, Ref], Node]:
+        """Move results to disk. The function reads one back, once some other result is ready.
+
+        Dask would hold them all in memory, from their first use to their last.
+        """
+        exchange = self.shuffle(_park, list(enumerate(refs)), len(refs), "Parking")
+        return lambda number, after: self.submit(_unparked, exchange, number, after)
 
     def gather(self, refs: Sequence[Ref]) -> list[Any]:
         nodes = [ref for ref in refs if isinstance(ref, Node)]
@@ -63,6 +108,21 @@ class Lazy(Executor):
     def _key(self, name: str) -> str:
         """The same token gives the same keys, so that a graph that is built twice is one graph."""
         return f"{name}-{self._token}-{next(self._count)}"
+
+
+def _park(number: int, value: Any) -> tuple[dict[int, Any], None]:
+    return {number: value}, None
+
+
+def _unparked(exchange: Exchange, number: int, _: Any) -> Any:
+    [value] = exchange.receive(number)
+    return value
+
+
+def graph_with(nodes: Mapping[Key, Node], function: Callable[[Any], Any]) -> dict:
+    """Return a graph that has `function` of each node's result under these keys."""
+    tasks = {key: Task(key, function, TaskRef(node.key)) for key, node in nodes.items()}
+    return graph_of(nodes.values()) | tasks
 
 
 def graph_of(nodes: Iterable[Node]) -> dict:

@@ -34,6 +34,10 @@ class Partitioning(NamedTuple):
     strays: float = 0.0  # their share of the queries
     dimension: float = 1.0  # of the surface on which rows lie
     route: str = ""  # that partitions are likely to take
+    least_blocks: int = 0  # of queries, for which a shuffle pays. A lazy result may want only some
+
+    def partitions(self, rows: int, queries: int) -> int:
+        return math.ceil(1.2 * max(rows * self.copies, queries) / self.capacity)
 
 
 def partitioning(work: Workload, capacity: int) -> Partitioning:

@@ -23,6 +23,19 @@ from dasknw.sources.pieces import Partition, Piece, is_array, pieces_of, recut
 ASSUMED_ROWS = 100_000  # of a query partition, whose length only computing it would tell
 
 
+@dataclass(eq=False, repr=False)
+class LabelledChunk(Chunk):
+    """All that its results need of a partition of queries."""
+
+    columns: MemoryChunk
+    labels: pd.Index
+    rows: int
+    origin: str
+
+    def read(self, columns: Sequence[str], rows: int) -> Iterator[Columns]:
+        return self.columns.read(columns, rows)
+
+
 @dataclass(frozen=True, repr=False)
 class PartitionChunk(Partition, Chunk):
     """The same rows of several collections, and of columns held in memory beside them."""
@@ -52,10 +65,20 @@ class PartitionChunk(Partition, Chunk):
         """Return the positions of the rows of these loaded pieces, in the order of their hashes."""
         return _hashes(self._columns(parts)).argsort()
 
-    def index(self, rows: int) -> pd.Index:
-        """Return the labels of these rows: a dataframe's own, or else their numbers."""
-        [partition] = self.load()
-        return getattr(partition, "index", pd.RangeIndex(self.first_row, self.first_row + rows))
+    @property
+    def labels(self) -> pd.Index:
+        return self._labels(*self.load())
+
+    def labelled(self) -> LabelledChunk:
+        """Load a partition of queries."""
+        labels = self._labels(*(parts := self.load()))
+        columns = MemoryChunk(self._columns(parts), len(labels), self.origin)
+        return LabelledChunk(columns, labels, len(labels), self.origin)
+
+    def _labels(self, partition: Any) -> pd.Index:
+        """Return a dataframe's own, or else the rows' numbers."""
+        numbers = pd.RangeIndex(self.first_row, self.first_row + len(partition))
+        return getattr(partition, "index", numbers)
 
     def _columns(self, parts: Sequence[Any]) -> dict[str, Column]:
         found: dict[str, Column] = {}

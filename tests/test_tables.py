@@ -1,6 +1,7 @@
 """Delta and Iceberg tables give the rows of one snapshot, as their own libraries read them."""
 
 import datetime as dt
+import gzip
 import json
 import os
 import pickle
@@ -9,7 +10,8 @@ import subprocess
 import sys
 from decimal import Decimal
 from pathlib import Path
-from uuid import UUID
+from types import SimpleNamespace
+from uuid import UUID, uuid4
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +20,7 @@ import pytest
 from deltalake import DeltaTable, write_deltalake
 from lakes import copy, read, source_of, write
 from pyiceberg import transforms
+from pyiceberg.manifest import DataFile
 from pyiceberg.types import DoubleType, LongType, StringType
 from table_writers import (
     catalog_in,
@@ -75,6 +78,29 @@ def data_files(table):
         if not entry.data_file.content
     )
     return [entry.data_file for entry in sorted(entries, key=lambda each: each.sequence_number)]
+
+
+def metadata_of(table):
+    return json.loads(Path(table.metadata_location.removeprefix("file://")).read_text())
+
+
+def in_memory(table):
+    """Copy a table to a store, where it is read otherwise than on a disk."""
+    filesystem, path = open_filesystem(url := f"memory://{uuid4()}/{table.name}")
+    filesystem.put(str(table), path, recursive=True)
+    return url
+
+
+@pytest.fixture
+def hidden_partitions(monkeypatch):
+    """pyiceberg needs a further package to transform whole arrays."""
+
+    def for_arrays(self, source):
+        one = self.transform(source)
+        return lambda values: pa.array(map(one, values.to_pylist()), pa.int32())
+
+    for kind in (transforms.DayTransform, transforms.MonthTransform, transforms.BucketTransform):
+        monkeypatch.setattr(kind, "pyarrow_transform", for_arrays)
 
 
 @pytest.fixture
@@ -203,6 +229,21 @@ def test_iceberg_files_without_field_ids_go_by_the_name_mapping(catalog, tmp_pat
         dasknw.score(**job, features=["id"], output=tmp_path / "imported")
 
 
+def test_files_with_no_ids_and_no_name_mapping_are_read_until_a_name_changes(catalog, tmp_path):
+    def unmapped():
+        text = json.dumps(metadata_of(table) | {"properties": {}})
+        (path := tmp_path / "v9.metadata.json.gz").write_bytes(gzip.compress(text.encode()))
+        return path
+
+    table = catalog.create_table("shop.old", NESTED.schema)
+    pq.write_table(NESTED, write(tmp_path / "imported/a.parquet"))
+    table.add_files([str(tmp_path / "imported/a.parquet")])
+    assert rows_of(unmapped()) == NESTED.to_pylist()
+    table.update_schema().rename_column("price", "cost").commit()
+    with pytest.raises(InputError, match="'cost' cannot be followed"):
+        read(unmapped(), "cost")
+
+
 @pytest.mark.parametrize("storage", "uip")
 def test_deletion_vectors_are_applied_wherever_chunks_are_cut(tmp_path, storage):
     write_deltalake(tmp_path, day_of(0, 100), configuration=VECTORS)
@@ -233,9 +274,19 @@ def test_a_delta_log_in_any_store_is_read_from_its_checkpoint(tmp_path, sidecar)
     if sidecar:
         move_checkpoint_to_sidecar(table, 1)
     (table / f"_delta_log/{0:020}.json").unlink()
-    filesystem, path = open_filesystem(url := f"memory://{tmp_path.name}/table=sales")
-    filesystem.put(str(table), path, recursive=True)
-    assert read(url, "id") == read(table, "id") == [0, 2, 3, 4, 5]
+    assert read(in_memory(table), "id") == read(table, "id") == [0, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("hint", ["{}", '{"version": 1, "size": 3, "parts": 2}'])
+def test_a_checkpoint_that_was_never_finished_is_passed_over(tmp_path, hint):
+    write_deltalake(tmp_path, day_of(0, 1))
+    DeltaTable(tmp_path).create_checkpoint()
+    write_deltalake(tmp_path, day_of(1, 1), mode="append")
+    log = tmp_path / "_delta_log"
+    unfinished = log / f"{1:020}.checkpoint.{1:010}.{2:010}.parquet"
+    shutil.copy(log / f"{0:020}.checkpoint.parquet", unfinished)
+    (log / "_last_checkpoint").write_text(hint)
+    assert read(in_memory(tmp_path), "id") == [0, 1]
 
 
 def test_iceberg_position_deletes_and_vectors_are_applied(catalog):
@@ -248,6 +299,16 @@ def test_iceberg_position_deletes_and_vectors_are_applied(catalog):
     delete_in_iceberg(sales.table, data_files(sales.table)[1], rows=[1, 3], as_vector=True)
     assert read(sales.url, "id") == [2, 3, 5, 7, 9]
     assert read(sales.url, "day") == [dt.date(2024, 1, 1)] * 2 + [dt.date(2024, 1, 2)] * 3
+
+
+def test_a_vector_goes_by_the_file_that_it_names(catalog):
+    sales = Iceberg(catalog)
+    for day in range(2):
+        sales.append(day_of(day, 2))
+    first, second = data_files(sales.table)
+    misfiled = SimpleNamespace(file_path=first.file_path, partition=second.partition, spec_id=1)
+    delete_in_iceberg(sales.table, misfiled, rows=[0], as_vector=True)
+    assert read(f"{sales.url}/day=2024-01-01", "id") == [1]
 
 
 def test_equality_deletes_remove_earlier_rows_of_their_partition(catalog):
@@ -301,14 +362,54 @@ def test_bounds_that_a_writer_has_cut_short_lose_no_row(tmp_path, catalog):
             read(url, "id", filters=[("text", "<", "m")])
 
 
-def test_hidden_partitions_prune_without_bounds(catalog, monkeypatch):
-    # pyiceberg needs a further package to do this for whole arrays.
-    def for_arrays(self, source):
-        one = self.transform(source)
-        return lambda values: pa.array(map(one, values.to_pylist()), pa.int32())
+def test_delta_may_give_a_prefix_as_the_greatest_text(tmp_path):
+    write_deltalake(tmp_path, pa.table({"text": ["abcd"]}))
+    (add,) = logged(tmp_path, "add")
+    commit(tmp_path, {"add": add | {"stats": add["stats"].replace("abcd", "ab")}})
+    for operator in ("==", ">="):
+        assert read(tmp_path, "text", filters=[("text", operator, "abcd")]) == ["abcd"]
 
-    for kind in (transforms.DayTransform, transforms.BucketTransform):
-        monkeypatch.setattr(kind, "pyarrow_transform", for_arrays)
+
+def test_iceberg_bounds_that_cannot_be_decoded_rule_out_nothing(catalog):
+    rows = pa.table({"id": [5], "x": [5.0], "text": ["é"]})
+    (table := catalog.create_table("shop.odd", rows.schema)).append(rows)
+    (old,), bounds = data_files(table), {1: b"", 2: b"", 3: "é".encode()[:1]}
+    same = ("file_path", "file_format", "partition", "record_count", "file_size_in_bytes")
+    fields = {name: getattr(old, name) for name in same}
+    table.delete()
+    with table.transaction() as change, change.update_snapshot().fast_append() as added:
+        added.append_data_file(
+            DataFile.from_args(lower_bounds=bounds, upper_bounds=bounds, **fields)
+        )
+    filters = [(name, "==", value) for name, value in rows.to_pylist()[0].items()]
+    assert read(table.location(), "id", filters=filters) == [5]
+
+
+def test_a_path_names_a_hidden_partition_even_if_older_files_have_others(
+    catalog, hidden_partitions
+):
+    rows = pa.table({"id": range(5), "at": [NOON + dt.timedelta(n) for n in (0, 1, 1, 2, 3)]})
+    table = catalog.create_table("shop.events", rows.schema)
+    table.update_spec().add_field("at", transforms.MonthTransform(), "at_month").commit()
+    table.append(rows[:2])
+    table.update_spec().remove_field("at_month").commit()
+    table.update_spec().add_field("at", transforms.DayTransform(), "at_day").commit()
+    table.append(rows[2:])
+    url = "iceberg://lake/shop.events"
+    assert read(f"{url}/at_day=2024-01-03", "id") == [3]
+    assert read(f"{table.location()}/data/at_day=2024-01-04", "id") == [4]
+    with pytest.raises(InputError, match="not all its files are partitioned by"):
+        read(f"{url}/at_day=2024-01-02", "id")  # the month's file has a row of that day
+    with pytest.raises(InputError, match="Did you mean 'at_day'"):
+        read(f"{url}/day=2024-01-03", "id")
+
+
+def test_each_partition_in_a_list_must_have_rows(sales):
+    with pytest.raises(InputError, match="it has no rows in day=2024-01-09"):
+        read([f"{sales.url}/day=2024-01-0{day}" for day in (1, 9)], "id")
+
+
+def test_hidden_partitions_prune_without_bounds(catalog, hidden_partitions, tmp_path):
     rows = pa.table({"id": range(8), "at": [NOON + dt.timedelta(n // 4) for n in range(8)]})
     unmeasured = {"write.metadata.metrics.default": "none"}
     table = catalog.create_table("shop.hidden", rows.schema, properties=unmeasured)
@@ -325,6 +426,10 @@ def test_hidden_partitions_prune_without_bounds(catalog, monkeypatch):
         assert len(source_of(table.location(), "id", filters=filters).files) == files
     with pytest.raises(InputError, match="not all its files are partitioned by the values of 'at'"):
         read(f"{table.location()}/data/at=2024-01-01", "id")
+    metadata = metadata_of(table) | {"format-version": 3}
+    metadata["schemas"][0]["fields"][1]["type"] = "timestamptz_ns"
+    (finer := tmp_path / "v9.metadata.json").write_text(json.dumps(metadata))
+    assert len(source_of(finer, "id", filters=[("at", ">", "2024-01-02T01:00")]).files) == 2
 
 
 def test_iceberg_is_named_by_a_file_a_catalog_or_an_unambiguous_folder(catalog):
@@ -343,12 +448,16 @@ def test_iceberg_is_named_by_a_file_a_catalog_or_an_unambiguous_folder(catalog):
     sales.append(day_of(2, 1))
     assert read(sales.folder, "id") == [0, 1, 2]
     catalog.drop_table("shop.sales")
-    Iceberg(catalog).append(day_of(3, 1))
+    (again := Iceberg(catalog)).append(day_of(3, 1))
     assert read(sales.url, "id") == [3]
     with pytest.raises(InputError, match="may be at"):
         read(sales.folder, "id")
-    Path(sales.folder, "metadata/version-hint.text").write_text(Path(old).name)
-    assert read(sales.folder, "id") == [0]
+    hint = Path(sales.folder, "metadata/version-hint.text")
+    hint.write_text(Path(again.table.metadata_location).name)
+    assert read(sales.folder, "id") == [3]
+    again.append(day_of(4, 1))  # through the catalog, which leaves the hint behind
+    with pytest.raises(InputError, match="may be at"):
+        read(sales.folder, "id")
 
 
 def test_iceberg_defaults_and_partitions_have_the_types_of_the_table(catalog, tmp_path):
@@ -358,7 +467,7 @@ def test_iceberg_defaults_and_partitions_have_the_types_of_the_table(catalog, tm
         for key in keys:
             update.add_identity(key)
     table.append(rows)
-    metadata = json.loads(Path(table.metadata_location.removeprefix("file://")).read_text())
+    metadata = metadata_of(table)
     added = {"date": "2024-01-31", "decimal(3, 1)": "2.5", "uuid": str(UUID(int=7))}
     for number, (kind, default) in enumerate(added.items(), 20):
         field = {"id": number, "name": kind[:4], "type": kind, "required": False}
@@ -377,7 +486,11 @@ def test_tables_that_cannot_be_read_are_refused_by_name(tmp_path, catalog, monke
     write(tmp_path / "damaged/_delta_log" / f"{0:020}.json", x=[1])
     empty = Iceberg(catalog)
     monkeypatch.setenv("PYICEBERG_CATALOG__BAD_ONE__URI", "sqlite://me:hunter2@/a.db")
+    metadata = metadata_of(empty.table)
+    metadata["schemas"][0]["fields"][0]["type"] = "variant"
+    (tmp_path / "v1.metadata.json").write_text(json.dumps(metadata))
     for url, message in {
+        tmp_path / "v1.metadata.json": "does not accept its metadata .* type: 'variant'$",
         delta: f"Delta table {delta}: .*(?i:variantShredding)",
         tmp_path / "damaged": "Delta table .*damaged",
         empty.url: "shop.sales: it has no rows",
@@ -389,6 +502,25 @@ def test_tables_that_cannot_be_read_are_refused_by_name(tmp_path, catalog, monke
         with pytest.raises(InputError, match=message) as raised:
             read(url, "id")
         assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize("secret", ["hunter2: x", "{hunter2}"])
+def test_a_catalogs_file_that_is_not_yaml_is_not_quoted(tmp_path, monkeypatch, secret):
+    (tmp_path / ".pyiceberg.yaml").write_text(f"catalog:\n  lake:\n    token: {secret}\n")
+    monkeypatch.setenv("PYICEBERG_HOME", str(tmp_path))
+    with pytest.raises(InputError, match=r"\.pyiceberg\.yaml at line 3") as raised:
+        read("iceberg://lake/shop.sales", "id")
+    assert "hunter2" not in str(raised.value)
+
+
+def test_a_catalog_that_repeats_half_of_a_credential_is_not_quoted(monkeypatch):
+    def refuse(*_, **settings):
+        raise ValueError(f"bad client_secret={settings['credential'].partition(':')[2]}")
+
+    monkeypatch.setenv("PYICEBERG_CATALOG__LAKE__CREDENTIAL", "me:hunter2")
+    monkeypatch.setattr("pyiceberg.catalog.load_catalog", refuse)
+    with pytest.raises(InputError, match=r"client_secret=\*\*\*$"):
+        read("iceberg://lake/shop.sales", "id")
 
 
 def test_only_the_client_of_a_job_on_a_table_needs_its_library(sales, tmp_path):

@@ -94,29 +94,33 @@ def _own_result(folder: Folder) -> Iterable[str]:
     return parts and parts.difference(json.loads(folder.read("_run.json"))["files"])
 
 
-def _refuse(kind: str, marker: str | re.Pattern, remedy: str, folder: Folder) -> list[str]:
+def is_iceberg(place: Place, path: str) -> bool:
+    log = posixpath.join(path, "metadata")
+    return place.is_folder(log) and any(map(ICEBERG_METADATA.fullmatch, place.names(log)))
+
+
+def _refusal(kind: str, place: Place, path: str, remedy: str) -> InputError:
+    return InputError(
+        f"{redact(place.url(path))} is {kind} table: its folder also holds deleted and replaced "
+        f"rows. {remedy}"
+    )
+
+
+def _refuse(kind: str, marker: str, remedy: str, folder: Folder) -> list[str]:
     """Refuse a folder that holds a name which matches `marker`: its rows cannot be told apart."""
     if any(map(re.compile(marker).fullmatch, folder.names)):
-        raise InputError(
-            f"{redact(folder.place.url(folder.path))} is {kind} table: its folder also holds "
-            f"deleted and replaced rows. {remedy}"
-        )
+        raise _refusal(kind, folder.place, folder.path, remedy)
     return []
 
 
 def _refuse_iceberg(folder: Folder) -> list[str]:
     """Iceberg keeps its log in metadata/ and its files in data/, which a job may name."""
-
-    def check(table: str) -> None:
-        if folder.place.is_folder(log := posixpath.join(table, "metadata")):
-            logs = folder._replace(path=table, names=folder.place.names(log))
-            _refuse("an Iceberg", ICEBERG_METADATA, _NAME_IT, logs)
-
-    if "metadata" in folder.names:
-        check(folder.path)
-    if posixpath.basename(folder.path) == "data":
-        with suppress(PermissionError, FileNotFoundError):  # a reader may be let into data/ alone
-            check(posixpath.dirname(folder.path))
+    above, last = posixpath.split(folder.path)
+    if "metadata" in folder.names and is_iceberg(folder.place, folder.path):
+        raise _refusal("an Iceberg", folder.place, folder.path, _NAME_IT)
+    with suppress(PermissionError, FileNotFoundError):  # a reader may be let into data/ alone
+        if last == "data" and is_iceberg(folder.place, above):
+            raise _refusal("an Iceberg", folder.place, above, _NAME_IT)
     return []
 
 

@@ -68,9 +68,6 @@ def _unsettled(table: Table, wanted: Filter) -> dict[int, Filter]:
     """Return what is left of the filter for each file that it leaves, by the file's number."""
     snapshot = table.snapshot
     asked = set().union(*(in_partition(snapshot, each) for each in table.partitions))
-    if not asked:
-        named = " or ".join("/".join(map("=".join, each.items())) for each in table.partitions)
-        raise snapshot.refusal(f"it has no rows{f' in {named}' * bool(named)}.")
 
     def order(at: int) -> tuple:
         partition, age = snapshot.order[at]

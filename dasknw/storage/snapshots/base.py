@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from pydantic import ValidationError
 
 from dasknw.errors import InputError
 from dasknw.storage.files import DataFile
@@ -17,9 +18,11 @@ from dasknw.storage.snapshots.columns import Column
 class Transform(NamedTuple):
     """A function of a column, such as its month or hash bucket, that files are partitioned by."""
 
-    apply: Callable[[Any], Any]
+    name: str  # in the names of folders, such as at_month
+    apply: Callable[[pa.Scalar], Any]
+    spell: Callable[[Any], str]  # a value as folders have it, such as 2024-01
     monotone: bool
-    values: list[Any]  # for each file; None where it is not known
+    values: dict[int, Any]  # by the number of each file that is partitioned by it
 
 
 @dataclass(eq=False, repr=False)
@@ -59,3 +62,16 @@ class Snapshot:
 
     def refusal(self, reason: str) -> InputError:
         return InputError(redact(f"Cannot read {self.name}: {reason}", self.storage_options))
+
+
+def cause(error: BaseException) -> str:
+    """Put a library's error in one line. Parsers go on to quote their input, secrets included."""
+    if mark := getattr(error, "problem_mark", None):  # PyIceberg reads this file when imported
+        return f"PyIceberg cannot read .pyiceberg.yaml at line {mark.line + 1}. Try quotes there."
+    for each in (error, error.__cause__):
+        if isinstance(each, ValidationError):
+            first = each.errors()[0]
+            place = ".".join(map(str, first["loc"]))
+            return f"PyIceberg does not accept its metadata ({place}): {first['msg']}"
+    first_line, *_ = str(error).strip().split("\n")
+    return f"{type(error).__name__}: {first_line}"

@@ -17,7 +17,7 @@ class Column:
     name: str
     type: pa.DataType
     id: int | None  # its Parquet field id, if files are matched by those
-    aliases: tuple[str, ...]  # its names in files that are not
+    aliases: tuple[str, ...] | None  # its names in files that are not, if those are known
     children: tuple["Column", ...] = ()  # a struct's fields, a list's element, a map's two sides
     default: Any = None  # its value in files that lack it
 
@@ -39,6 +39,11 @@ class Column:
         ids = [int((field.metadata or {}).get(_FIELD_ID, -1)) for field in stored]
         if self.id is not None and max(ids, default=-1) >= 0:
             return ids.index(self.id) if self.id in ids else None
+        if self.aliases is None:
+            raise ValueError(
+                f"a file has no field ids and the table no name mapping, so {self.name!r} cannot "
+                "be followed through the changes to its name. Rewrite the table's files."
+            )
         for spelt in (str, str.casefold):
             aliases = set(map(spelt, self.aliases))
             for at, field in enumerate(stored):
@@ -53,7 +58,7 @@ class Column:
 
     def projected(self, values: pa.Array) -> pa.Array:
         """Give a file's values the table's type, and their nested fields the table's names."""
-        if not self.children:
+        if not self.children or types.is_null(values.type):
             return values.cast(self.type)
         values = getattr(values, "storage", values)
         if types.is_struct(self.type):

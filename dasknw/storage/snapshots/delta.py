@@ -5,10 +5,11 @@ import json
 import posixpath
 import re
 import string
+import sys
 import tempfile
 import uuid
+from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -32,6 +33,10 @@ _FEATURES = {
     *("v2Checkpoint", "vacuumProtocolCheck", "variantType"),
 }
 _PHYSICAL_NAME, _ID = b"delta.columnMapping.physicalName", b"delta.columnMapping.id"
+_LOG_ENTRY = re.compile(
+    r"(?P<version>\d{20})(?P<checkpoint>\.checkpoint(\.\d{10}\.(?P<parts>\d{10})|\.[\w-]{36})?)?"
+    r"\.(json|parquet)"
+)
 # Z85 is base 85 in another alphabet.
 _FROM_Z85 = str.maketrans(
     string.ascii_letters + ".-:+=^!/*?&<>()[]{}@%$#",
@@ -66,23 +71,25 @@ class DeltaSnapshot(Snapshot):
             raise self.refusal(
                 f"it uses the feature {unknown[0]}. Export its rows to plain Parquet."
             )
-        self._widened, self._actions = "typeWidening" in features, pa.table(actions)
+        self._features, self._actions = features, pa.table(actions)
         if not len(self._actions):
             return
-        listed = (self._listed(name) for name in ("path", "size_bytes", "modification_time"))
+        listed = map(self._listed, ("path", "size_bytes", "modification_time"))
         self.files = [
             self.data_file(self._url(unquote(path)), size, milliseconds / 1000)
             for path, size, milliseconds in zip(*listed, strict=True)
         ]
-        self.constants = [values or {} for values in self._listed("partition")]
+        self.constants = self._listed("partition") if keys else [{} for _ in self.files]
         self.order = [
             ([*values.values()], file.modified)
             for values, file in zip(self.constants, self.files, strict=True)
         ]
 
     def bounds(self, column: Column) -> tuple[pa.Array, pa.Array] | None:
-        # Statistics are JSON, which may round a decimal, or a float that was widened since.
-        if not column.aliases or types.is_decimal(column.type) or self._widened:
+        kind = column.type
+        # Statistics are JSON, which may round a decimal, or have the type before it was widened.
+        widened = "typeWidening" in self._features and kind in (pa.float64(), pa.timestamp("us"))
+        if not column.aliases or types.is_decimal(kind) or widened:
             return None
         try:
             low, high = (
@@ -91,12 +98,16 @@ class DeltaSnapshot(Snapshot):
             )
         except (KeyError, pa.ArrowInvalid):  # the log has none for it
             return None
-        if types.is_timestamp(column.type):  # writers cut times to milliseconds
+        if types.is_timestamp(kind):  # writers cut times to milliseconds
             high = pc.add(high, pa.scalar(1, pa.duration("ms")))
             low = pc.subtract(low, pa.scalar(1, pa.duration("ms")))
+        elif types.is_string(kind):  # and text to a prefix
+            high = pc.binary_join_element_wise(high.cast(kind), chr(sys.maxunicode), "")
         return low, high
 
     def deleted(self, chosen: Sequence[int]) -> Callable[[int], np.ndarray | None]:
+        if "deletionVectors" not in self._features:
+            return lambda at: None
         vectors = self._listed("deletion_vector")
         return lambda at: vectors[at] and self._positions(**vectors[at])
 
@@ -120,8 +131,7 @@ class DeltaSnapshot(Snapshot):
         return positions(unframed(blob), cardinality)
 
     def _listed(self, name: str) -> list:
-        found = name in self._actions.schema.names
-        return self._actions[name].to_pylist() if found else [None] * len(self._actions)
+        return self._actions[name].to_pylist()
 
     def _url(self, path: str) -> str:
         """A shallow clone names the files of its source in full."""
@@ -149,21 +159,22 @@ def _z85(text: str) -> bytes:
 
 
 def _copy_log(place: Place, root: str, folder: Path, concurrent: bool) -> None:
-    """Copy the log since its last checkpoint.
+    """Copy the log since its last complete checkpoint.
 
     `deltalake` has store clients of its own, which find endpoints, regions and credentials
     otherwise than fsspec does. Given a copy, it reads the log from where the data will be read.
     """
-    log, copy, first = f"{root}/_delta_log", folder / "_delta_log", 0
+    log, copy = f"{root}/_delta_log", folder / "_delta_log"
     (copy / "_sidecars").mkdir(parents=True)
-    with suppress(FileNotFoundError, ValueError):  # it is only a hint, and may be half written
-        first = json.loads(place.read(f"{log}/_last_checkpoint"))["version"]
 
     def fetch(name: str) -> None:
         (copy / name).write_bytes(place.read(f"{log}/{name}"))
 
-    entry = re.compile(r"\d{20}(\.json|\.checkpoint\.[\w.-]*(json|parquet))").fullmatch
-    names = [name for name in place.names(log) if entry(name) and int(name[:20]) >= first]
+    # The names say which that is. `_last_checkpoint` is only a hint, and may be stale.
+    entries = [*filter(None, map(_LOG_ENTRY.fullmatch, place.names(log)))]
+    found = Counter((e["version"], int(e["parts"] or 1)) for e in entries if e["checkpoint"])
+    first = max((version for (version, parts), n in found.items() if n >= parts), default="")
+    names = [entry.string for entry in entries if entry["version"] >= first]
     map_requests(fetch, names, concurrent)
     parts = {path for name in names if "checkpoint" in name for path in _sidecars(copy / name)}
     map_requests(fetch, [f"_sidecars/{posixpath.basename(path)}" for path in parts], concurrent)

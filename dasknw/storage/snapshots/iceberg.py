@@ -1,8 +1,9 @@
 """Apache Iceberg tables, whose metadata and manifests `pyiceberg` decodes."""
 
 import struct
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from itertools import groupby
@@ -16,6 +17,7 @@ from pyarrow import types
 from pyiceberg import types as iceberg
 from pyiceberg.io.pyarrow import schema_to_pyarrow
 from pyiceberg.manifest import DataFileContent
+from pyiceberg.schema import index_name_by_id
 from pyiceberg.table.metadata import TableMetadata
 from pyiceberg.transforms import IdentityTransform, UnknownTransform, VoidTransform
 
@@ -40,14 +42,14 @@ class IcebergSnapshot(Snapshot):
     ) -> None:
         self._metadata, self._specs = metadata, metadata.specs()
         snapshot = metadata.current_snapshot()
-        number = snapshot and snapshot.snapshot_id
+        number, self._aliases = snapshot and snapshot.snapshot_id, _aliases(metadata)
         super().__init__(
             f"the Iceberg table {redact(name)}",
             storage_options,
             plain_url(metadata.location).rstrip("/"),
             str(metadata.table_uuid),
             {"format": "iceberg", "table": name, "snapshot_id": number, "metadata": url},
-            {column.name: column for column in self._columns(metadata.schema())},
+            {field.name: self._column(field) for field in metadata.schema().fields},
         )
         if not snapshot:
             return
@@ -64,25 +66,19 @@ class IcebergSnapshot(Snapshot):
         self.order = [(entry.partition, entry.sequence) for entry in self._data]
         self.constants = [{} for _ in self._data]
         for column in self.columns.values():
-            for transform, values in self._partitions(column).items():
+            for (_, transform), values in self._partitions(column).items():
                 for at, value in values.items() if transform == IdentityTransform() else ():
                     self.constants[at][column.name] = _for_arrow(value)
 
-    def _columns(self, schema: Any) -> list[Column]:
-        """Files without field ids, which were imported, go by the table's name mapping."""
-        aliases: dict[int | None, list[str]] = {}
-        mapped = list(self._metadata.name_mapping() or ())
-        while mapped:
-            aliases[mapped[0].field_id], mapped = mapped[0].names, mapped[1:] + mapped[0].fields
-
-        def column(field: Any) -> Column:
-            children = list(map(column, _children(field.field_type)))
-            kind = schema_to_pyarrow(field.field_type, include_field_ids=False)
-            names = tuple(aliases.get(field.field_id, () if aliases else [field.name]))
-            identity = {"id": field.field_id, "default": _for_arrow(field.initial_default)}
-            return Column.of(field.name, kind, children, aliases=names, **identity)
-
-        return list(map(column, schema.fields))
+    def _column(self, field: Any) -> Column:
+        return Column.of(
+            field.name,
+            schema_to_pyarrow(field.field_type, include_field_ids=False),
+            list(map(self._column, _children(field.field_type))),
+            id=field.field_id,
+            aliases=self._aliases.get(field.field_id, ()),
+            default=_for_arrow(field.initial_default),
+        )
 
     def _commit_times(self) -> dict[int, float]:
         """Return each snapshot's time. Expired ones get that of the newest file among them."""
@@ -96,22 +92,24 @@ class IcebergSnapshot(Snapshot):
     def _file(self, entry: Entry, modified: float = 0) -> DataFile:
         return self.data_file(plain_url(entry.file_path), entry.file_size_in_bytes, modified)
 
-    def _partitions(self, column: Column) -> dict[Any, dict[int, Any]]:
-        """Return each transform of the column, with its value in the files partitioned by it."""
-        found: dict[Any, dict[int, Any]] = defaultdict(dict)
+    def _partitions(self, column: Column) -> dict[tuple[str, Any], dict[int, Any]]:
+        """Return each named transform of the column, with its value in the files that have one."""
+        found: dict[tuple[str, Any], dict[int, Any]] = defaultdict(dict)
         for number, spec in self._specs.items():
             for place, field in enumerate(spec.fields):
                 if field.source_id == column.id:
                     files = (each for each in enumerate(self._data) if each[1].spec == number)
-                    found[field.transform] |= {at: entry.partition[place] for at, entry in files}
+                    values = {at: entry.partition[place] for at, entry in files}
+                    found[field.name, field.transform] |= values
         return found
 
     def transforms(self, column: Column) -> Iterator[Transform]:
         source = self._metadata.schema().find_type(column.id or 0)
-        for transform, values in self._partitions(column).items():
+        for (name, transform), values in self._partitions(column).items():
             if not isinstance(transform, IdentityTransform | UnknownTransform | VoidTransform):
-                known = [values.get(at) for at in range(len(self.files))]
-                yield Transform(transform.transform(source), transform.preserves_order, known)
+                apply = partial(_transformed, transform.transform(source))
+                spell = partial(transform.to_human_string, source)
+                yield Transform(name, apply, spell, transform.preserves_order, values)
 
     def bounds(self, column: Column) -> tuple[pa.Array, pa.Array] | None:
         def side(bounds: Iterator[Any]) -> pa.Array:
@@ -125,8 +123,14 @@ class IcebergSnapshot(Snapshot):
         for at in chosen if self._deletes else ():
             if scope := self._scope(self._data[at]):
                 scopes.setdefault(scope, []).append(at)
+        numbers = {self._data[at].file_path: at for at in chosen}
+
+        def applies(entry: Entry) -> bool:
+            named = entry.referenced_data_file
+            return named in numbers if named else self._scope(entry) in scopes
+
         vectors, by_position, by_keys = {}, [], defaultdict(list)
-        for entry in (each for each in self._deletes if self._scope(each) in scopes):
+        for entry in filter(applies, self._deletes):
             if entry.content == DataFileContent.EQUALITY_DELETES:
                 by_keys[self._scope(entry), tuple(sorted(entry.equality_ids))].append(entry)
             elif entry.content_offset is None:
@@ -135,7 +139,6 @@ class IcebergSnapshot(Snapshot):
                 vectors[entry.referenced_data_file] = entry
 
         found: dict[int, list[np.ndarray]] = defaultdict(list)
-        numbers = {self._data[at].file_path: at for at in chosen}
         read = partial(read_positions, wanted=numbers)
         listed = map_requests(read, list(map(self._file, by_position)), self._concurrent)
         for entry, paths in zip(by_position, listed, strict=True):
@@ -201,9 +204,31 @@ class IcebergSnapshot(Snapshot):
             return replace(column, type=kind, children=tuple(inner)) if inner else None
 
         for schema in (self._metadata.schema(), *reversed(self._metadata.schemas)):
-            for column in filter(None, map(narrowed, self._columns(schema))):
+            for column in filter(None, map(narrowed, map(self._column, schema.fields))):
                 return column
         raise self.refusal(f"rows are deleted by field {field_id}, which no schema has.")
+
+
+def _aliases(metadata: TableMetadata) -> dict[int | None, tuple[str, ...] | None]:
+    """Return each field's names in files that have no field ids, such as imported ones."""
+    aliases: dict[int | None, tuple[str, ...] | None] = {}
+    if mapped := list(metadata.name_mapping() or ()):
+        for field in mapped:  # which grows by the fields within each
+            aliases[field.field_id] = tuple(field.names)
+            mapped += field.fields
+        return aliases
+    # Without a name mapping, a name is sure only if it and the field have always gone together.
+    pairs = {pair: each for each in metadata.schemas for pair in index_name_by_id(each).items()}
+    counts = Counter(side for pair in pairs for side in pair)
+    for (number, path), schema in pairs.items():
+        sure = counts[number] == counts[path] == 1
+        aliases[number] = (schema.find_field(number).name,) if sure else None
+    return aliases
+
+
+def _transformed(function: Callable[[Any], Any], value: pa.Scalar) -> Any:
+    """Times go as their ticks, since Python's have no nanoseconds and end in the year 9999."""
+    return function(value.value if types.is_temporal(value.type) else value.as_py())
 
 
 def _children(kind: Any) -> Sequence[Any]:
@@ -220,10 +245,11 @@ def _for_arrow(value: Any) -> Any:
 
 def _bound(data: bytes | None, kind: pa.DataType) -> Any:
     """Decode a bound, which has the width that the column had when its file was written."""
-    if data is None:
+    if data is not None and (types.is_large_string(kind) or types.is_string(kind)):
+        with suppress(UnicodeDecodeError):  # it was cut within a letter
+            return data.decode()
+    if data is None or len(data) not in (4, 8):
         return None
-    if types.is_large_string(kind) or types.is_string(kind):
-        return data.decode()
     if types.is_floating(kind):
         return struct.unpack("<f" if len(data) == 4 else "<d", data)[0]
     if types.is_integer(kind) or (types.is_temporal(kind) and 8 * len(data) == kind.bit_width):

@@ -11,12 +11,10 @@ from urllib.parse import unquote
 from dasknw.errors import DasknwError, InputError
 from dasknw.storage.places import Place
 from dasknw.storage.requests import StorageOptions, redact
-from dasknw.storage.snapshots.base import Snapshot
-from dasknw.storage.tables import ICEBERG_METADATA
+from dasknw.storage.snapshots.base import Snapshot, cause
+from dasknw.storage.tables import ICEBERG_METADATA, is_iceberg
 
 CATALOG = "iceberg://"
-
-_EXTRAS = {"Delta": "delta", "Iceberg": "iceberg"}
 
 
 class TablePath(NamedTuple):
@@ -35,7 +33,7 @@ class TablePath(NamedTuple):
             except ImportError as error:
                 raise InputError(
                     f"Reading {redact(name)} needs another package ({error}). Install it with:\n"
-                    f"pip install 'dasknw[{_EXTRAS[self.format]}]'"
+                    f"pip install 'dasknw[{self.format.lower()}]'"
                 ) from None
 
 
@@ -53,8 +51,7 @@ def reading(table: str, storage_options: StorageOptions) -> Iterator[None]:
     except BaseException as error:
         if not isinstance(error, Exception) and type(error).__name__ != "PanicException":  # Rust's
             raise
-        message = f"Cannot read {table}: {type(error).__name__}: {error}"
-        raise InputError(redact(message, storage_options)) from None
+        raise InputError(redact(f"Cannot read {table}: {cause(error)}", storage_options)) from None
 
 
 def table_in_catalog(url: str) -> TablePath:
@@ -75,17 +72,19 @@ def table_in_folder(place: Place) -> TablePath | None:
     for root, partition in _readings(place.path):
         # A reader may be let into one partition alone.
         with suppress(PermissionError, FileNotFoundError, NotADirectoryError):
-            names = (
-                place.names(root or place.path[:1]) if partition or place.is_folder(root) else ()
-            )
+            if not (partition or place.is_folder(root)):
+                continue
+            names = place.names(root or place.path[:1])
             if "_delta_log" in names:
                 return TablePath("Delta", place.url(root), partition, partial(_delta, place, root))
-            in_data = partition and posixpath.basename(root) == "data"
-            for table in [root] * ("metadata" in names) + [posixpath.dirname(root)] * bool(in_data):
-                log = f"{table}/metadata"
-                if place.is_folder(log) and any(map(ICEBERG_METADATA.fullmatch, place.names(log))):
-                    load = partial(_iceberg_in_folder, place, table)
-                    return TablePath("Iceberg", place.url(table), partition, load)
+            above, last = posixpath.split(root)
+            if partition and last == "data" and "metadata" not in names:  # sales/data/day=1
+                root = above
+            elif "metadata" not in names:
+                continue
+            if is_iceberg(place, root):
+                load = partial(_iceberg_in_folder, place, root)
+                return TablePath("Iceberg", place.url(root), partition, load)
     return None
 
 

@@ -14,6 +14,8 @@ from support import assert_promise_kept
 
 from dasknw import KernelRegressor
 from dasknw.engine import serving
+from dasknw.engine.plan import fits_for
+from dasknw.errors import InputError
 from dasknw.model.encoder import Encoder
 from dasknw.routes import choice
 from dasknw.routes.cells import route as cells
@@ -153,3 +155,15 @@ print(*workers())
     run = subprocess.run([sys.executable, script], capture_output=True, text=True)
     assert (run.returncode, run.stderr) == (0, "")
     assert not psutil.pid_exists(int(run.stdout))
+
+
+def test_a_small_table_makes_its_fits_once_for_each_kind_of_call(monkeypatch):
+    monkeypatch.setattr(serving, "LEAST_ROWS", len(TRAIN) + 1)
+    model, made = KernelRegressor(**PLANE).fit(TRAIN, TRAIN.y), []
+    monkeypatch.setattr(serving, "fits_for", lambda *args: made.append(1) or fits_for(*args))
+    for settings in [{}, {"interval": 0.9}] * 2:
+        found = model.predict_frame(QUERY, **settings)
+        assert_promise_kept(found, TRAIN, QUERY, target="y", **PLANE, **settings)
+    assert len(made) == 2
+    with pytest.raises(InputError, match="'a' holds numbers"):
+        model.predict(QUERY.assign(a="text"))

@@ -27,9 +27,10 @@ class Describer:
     @classmethod
     def of(cls, variables: Variables, options: Regression, memory: int) -> "Describer":
         # Each column of each batch takes some Python, so wide tables need long batches too.
-        width = max(2, len({*options.train_columns, *variables.targets}))
+        columns = options.train_columns
+        width = max(2, len({*columns, *variables.targets}))
         batch = max(CHUNK_ROWS // width, min(2 * READ_ROWS, memory // (128 * width)), 1024)
-        return cls(variables, options.train_columns, batch)
+        return cls(variables, columns, batch)
 
     def states(
         self,

@@ -46,15 +46,14 @@ def _asked(
     graph: Graph, label: str, question: str, join: Callable[..., Partial], at: int, queries: Ref
 ) -> Ref:
     if ("index", at) not in graph.kept:
-        shares = graph.assignments(graph.plan.summary_tasks(1))
-        batches = graph.merged(graph.tasks("Indexing", shares, _encode))
+        batches = graph.collected(_encode)
         # Stacking is a task of its own, so that the batches are freed before indexes are built.
         rows = graph.submit(_stacked, graph.routes, batches)
         for each, route in graph.plan.indexed.items():
             parts = (graph.submit(_index, graph.routes, each, rows, n) for n in range(route.parts))
             graph.kept["index", each] = graph.merged(parts)
     count, known = graph.plan.slabs(at), (graph.routes, at, graph.kept["index", at], queries)
-    if graph.plan.indexed[at].whole_blocks:
+    if count == 1 or graph.plan.indexed[at].whole_blocks:
         return graph.submit(_answer, question, *known, stage=label)
     slabs = graph.merged(
         graph.submit(_answer_slab, question, *known, slab, count, stage=label)

@@ -16,7 +16,7 @@ from dasknw.engine.plan import (
     SHARED_SECONDS,
     Plan,
     fits_for,
-    make_plan,
+    plan_for,
     routes_for,
     scheduled,
 )
@@ -24,6 +24,7 @@ from dasknw.engine.run import Run
 from dasknw.engine.scoring import results_of
 from dasknw.executors.base import Executor
 from dasknw.executors.threads import Threads
+from dasknw.model.fit import Fit
 from dasknw.model.results import Result
 from dasknw.options import Regression
 from dasknw.routes.base import IndexRoute, Route, SummaryRoute
@@ -34,8 +35,9 @@ LEAST_ROWS = 100_000  # fewer are read in about the time that a call takes anywa
 FEW_QUERIES = 2048
 _ROWS_PER_QUERY = 20  # the shared plan is priced for a query for so many rows
 _MOST_KEPT = 3
+_MOST_QUESTIONS = 16
 _INLINE = Executor()
-_OF_ONE_CALL = "fit", "cost", "reason", "slabs"  # the fields of a route that change nothing built
+_OF_ONE_CALL = "fit", "cost", "reason", "slabs", "met"  # a route's fields that change nothing built
 
 
 @dataclass(frozen=True)
@@ -47,11 +49,27 @@ class _Built:
     size: float  # in bytes
 
 
+@dataclass
+class _Question:
+    """What calls share if they want the same statistics."""
+
+    fits: list[Fit]
+    _routes: list[Route] | None = None
+
+    def lasting(self, run: Run, queries: Source) -> list[Route]:
+        """Return the routes for few queries, or none if they would keep nothing."""
+        if self._routes is None:
+            count, like = run.model.rows // _ROWS_PER_QUERY, MemorySource(run.model.training.sample)
+            routes = routes_for(run, self.fits, count, like, lasting=True)
+            self._routes = routes if _keeps(scheduled(run, queries, routes, [len(routes)])) else []
+        return self._routes
+
+
 class Server:
-    """Threads may share it. It keeps things only for rows and executors in this process."""
+    """Threads may share it. It keeps what is built only for rows and executors in this process."""
 
     def __init__(self) -> None:
-        self._routes: dict[Hashable, list[Route]] = {}  # for few queries
+        self._questions: dict[Hashable, _Question] = {}
         self._built: list[_Built] = []  # the latest first
         self._building = threading.Lock()
         self._calls = itertools.count()
@@ -60,12 +78,13 @@ class Server:
         self, run: Run, options: Regression, queries: Source, only: Container[str]
     ) -> Result:
         """The options of calls may differ only in `prefix`, and in which statistics they want."""
+        asked = self._asked(run, options, queries)
         local = isinstance(run.source, MemorySource) and run.executor.shared_memory
         if not local or run.model.rows < LEAST_ROWS:
-            return results_of(make_plan(run, [options], queries), only)[0]
+            return results_of(plan_for(run, [asked.fits], queries), only)[0]
         shares = next(self._calls) and queries.rows <= FEW_QUERIES
-        if not (shares and (routes := self._lasting(run, options, queries))):
-            return self._keeping(make_plan(run, [options], queries), only)
+        if not (shares and (routes := asked.lasting(run, queries))):
+            return self._keeping(plan_for(run, [asked.fits], queries), only)
         # Scattered queries share less work than those that the routes were priced for.
         share = (queries.rows * _ROWS_PER_QUERY / run.model.rows) ** (2 / 3)
         routes = [replace(route, cost=route.cost * share) for route in routes]
@@ -77,20 +96,18 @@ class Server:
         plan = scheduled(run, queries, routes, [len(routes)])
         return results_of(replace(plan, kept=built), only)[0]
 
-    def _lasting(self, run: Run, options: Regression, queries: Source) -> list[Route]:
-        """Return the routes for few queries, or none if they would keep nothing."""
+    def _asked(self, run: Run, options: Regression, queries: Source) -> _Question:
         run.model.variables.check_queries(queries.schema)
-        # Only whether the queries follow the rows in time can change the fits.
+        # Queries may or may not follow the rows in time, and each call probes a user's functions.
         timed = options.past_only or options.half_life
-        fits = fits_for(run, [options], queries)[0] if timed else []
+        anew = timed or callable(options.kernel) or callable(options.metric)
+        fits = fits_for(run, [options], queries)[0] if anew else []
         key = options.interval, options.gradient, options.quantiles, *(fit.layout for fit in fits)
-        if (routes := self._routes.get(key)) is None:
-            fits = fits or fits_for(run, [options], queries)[0]
-            count, like = run.model.rows // _ROWS_PER_QUERY, MemorySource(run.model.training.sample)
-            routes = routes_for(run, fits, count, like, lasting=True)
-            routes = routes if _keeps(scheduled(run, queries, routes, [len(routes)])) else []
-            self._routes = dict([*self._routes.items(), (key, routes)][-16:])
-        return routes
+        if (found := self._questions.get(key)) is None:
+            found = _Question(fits or fits_for(run, [options], queries)[0])
+            self._questions = dict([*self._questions.items(), (key, found)][-_MOST_QUESTIONS:])
+        found.fits = fits or found.fits
+        return found
 
     def _keeping(self, plan: Plan, only: Container[str]) -> Result:
         if not _keeps(plan):

@@ -58,7 +58,9 @@ class Workload:
 
     @cached_property
     def density(self) -> DensityEstimate:
-        return DensityEstimate(self.fit, self.sample, self.part)
+        # What is kept must not depend on how many queries happened to come first.
+        pairs = np.inf if self.cached or self.lasting else self.rows * self.queries
+        return DensityEstimate(self.fit, self.sample, pairs, self.part)
 
 
 class Accumulator(Protocol):

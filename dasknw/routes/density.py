@@ -12,19 +12,22 @@ import numpy as np
 from dasknw.model.columns import Columns
 from dasknw.model.fit import Fit
 from dasknw.model.metrics import Chebyshev, Manhattan, Metric
+from dasknw.simd.compiler import Floats, FloatsIn, StridedIn, compiled
 
-_PROBES, _STRIDE = 96, 32
+_LEAST_PROBES, _MOST_PROBES = 24, 96
+_PAIRS_PER_PROBE = 1e6  # of the job. A probe takes a few hundredths of the time that they would
 _TRUSTED = 4  # neighbours in the sample, below which counts are extrapolated
 
 
 class DensityEstimate:
     """Sorted distances, in bandwidths, from some probe rows to the rest of the sample."""
 
-    def __init__(self, fit: Fit, sample: Columns, part: float = 1.0) -> None:
+    def __init__(self, fit: Fit, sample: Columns, pairs: float, part: float) -> None:
         layout, rows = fit.layout, fit.encoder.rows([sample])
         rows = rows[:: 1 + len(rows) * layout.axes // 16384]
         self._widths, self._points = fit.widths[: layout.axes], rows[:, : layout.axes]
-        squared = np.full((min(len(rows), _PROBES) or 1, len(rows) + 4 * _TRUSTED), np.inf)
+        count = int(min(max(pairs / _PAIRS_PER_PROBE, _LEAST_PROBES), _MOST_PROBES))
+        squared = np.full((min(len(rows), count) or 1, len(rows) + 4 * _TRUSTED), np.inf)
         if len(rows):
             probes = rows[np.linspace(0, len(rows) - 1, len(squared)).astype(int)]
             axes = range(layout.axes)
@@ -35,9 +38,8 @@ class DensityEstimate:
                 squared[:, : len(rows)] = _squared_distances(fit.signature.metric, offsets)
         squared.sort(axis=1)
         self._squared, self._sampled = squared[:, 1:], max(len(rows) - 1, 1)
-        self._near, far = np.sqrt(
-            self._squared[:, [_TRUSTED - 1, 4 * _TRUSTED - 2]].clip(1e-200, 1e200)
-        ).T
+        ranked = self._squared.T[[_TRUSTED - 1, 4 * _TRUSTED - 2]]
+        self._near, far = np.sqrt(ranked.clip(1e-200, 1e200), order="C")
         # Rows often lie on a surface or a curve, and then thin out more slowly as a ball shrinks.
         self.dimension = min(1.45 / max(np.log(far / self._near).mean(), 1e-9), max(layout.axes, 1))
         sizes = fit.spread.rows[0]
@@ -53,12 +55,8 @@ class DensityEstimate:
 
     def share(self, radius: float | np.ndarray) -> np.ndarray:
         """Return, for each probe, the share of rows within so many bandwidths."""
-        squared, ends = np.square(radius)[..., None], self._squared[:, _STRIDE - 1 : -1 : _STRIDE]
-        first = (ends <= squared).sum(axis=1) * _STRIDE  # then only that stretch needs counting
-        stretch = np.minimum(first[:, None] + np.arange(_STRIDE), self._squared.shape[1] - 1)
-        counts = first + (np.take_along_axis(self._squared, stretch, 1) <= squared).sum(axis=1)
-        thinned = _TRUSTED * np.minimum(radius / self._near, 1) ** self.dimension
-        return np.minimum(np.where(counts >= _TRUSTED, counts, thinned) / self._sampled, 1)
+        radii = np.full(len(self._near), radius, float)
+        return _shares(self._squared, self._near, radii, self.dimension, self._sampled)
 
     @np.errstate(over="ignore")
     def outside(self, queries: np.ndarray) -> np.ndarray:
@@ -75,6 +73,23 @@ class DensityEstimate:
         if count >= _TRUSTED:
             return np.sqrt(self._squared[:, int(count) - 1].clip(0, 1e200))
         return self._near * (count / _TRUSTED) ** (1 / self.dimension)
+
+
+@compiled
+def _shares(
+    squared: StridedIn, near: FloatsIn, radii: FloatsIn, dimension: float, sampled: int
+) -> Floats:
+    """Count by bisection, and extrapolate inwards from `near` where that finds too few."""
+    shares = np.empty(len(radii))
+    for probe, radius in enumerate(radii):
+        count, beyond = 0, squared.shape[1]
+        while count < beyond:
+            middle = (count + beyond) // 2
+            within = squared[probe, middle] <= radius * radius
+            count, beyond = (middle + 1, beyond) if within else (count, middle)
+        thinned = _TRUSTED * min(radius / near[probe], 1.0) ** dimension
+        shares[probe] = min((count if count >= _TRUSTED else thinned) / sampled, 1.0)
+    return shares
 
 
 def _squared_distances(metric: Metric, offsets: Iterator[np.ndarray]) -> np.ndarray:

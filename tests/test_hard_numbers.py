@@ -233,3 +233,14 @@ def test_integers_that_round_to_one_float_keep_their_slope(start, steps):
     found = score("auto", train, query, bandwidth=math.inf, degree=1, gradient=True)
     assert_allclose(found.prediction, [0, 3], atol=1e-6)
     assert_allclose(found.gradient_x, 3, rtol=1e-6)
+
+
+@pytest.mark.parametrize("vast", [1e45, 1e300])
+@pytest.mark.parametrize("more", [{}, {"neighbors": 20}, {"metric": "mahalanobis"}])
+def test_a_vast_bandwidth_is_as_good_as_a_wide_one(vast, more):
+    x, noise, w = np.random.default_rng(0).random((3, 60))
+    train, query = {"x": x, "y": np.sin(3 * x) + noise, "w": w}, {"x": [0.3]}
+    options = {"degree": 2, "weight": "w", "interval": 0.9, "gradient": True} | more
+    wide, found = (first("auto", train, query, bandwidth=h, **options) for h in (1e9, vast))
+    for name in ("prediction", "std_error", "gradient_x", "status"):
+        assert found[name] == approx(wide[name])

@@ -15,7 +15,7 @@ from dasknw.model.features import DROPPED, Feature, Ordinal, Values, values_of
 from dasknw.model.fit import ROUNDING, Fit, exp_degree
 from dasknw.model.geometry import Geometry
 from dasknw.model.kernels import has_pole, value
-from dasknw.model.metrics import Euclidean, metric_for
+from dasknw.model.metrics import Euclidean, Metric, metric_for
 from dasknw.model.newton import deferring, iterates
 from dasknw.model.own_rows import POSITION, subtracting
 from dasknw.model.probes import Probed
@@ -29,6 +29,7 @@ from dasknw.model.variables import Variables, roles
 from dasknw.options import Regression
 
 Follows = Callable[[Feature, float], bool]
+_VAST = 1e25  # times a feature's range. Standard errors sum up to the eighth power of its inverse
 _MOST_HALVINGS = 200  # from the latest row to the earliest. More would underflow in squared weights
 
 
@@ -140,8 +141,29 @@ class Model:
             bandwidths = {f.name: bandwidths[f.name] * stretch for f in kept}
             if not options.neighbors:
                 log_unit = round(math.log2(value(str(options.kernel), stretch)))
+        elif options.degree:
+            bandwidths = self._without_vast(kept, bandwidths, metric, bool(options.neighbors))
         polynomial, regressors = bool(options.degree), variables.regressors
         return Geometry(kept, bandwidths, metric, polynomial, self.training, regressors), log_unit
+
+    def _without_vast(
+        self, features: list[Feature], bandwidths: dict[str, float], metric: Metric, relative: bool
+    ) -> dict[str, float]:
+        """Make a window infinite if it is so wide that powers of the rows' offsets underflow.
+
+        It weighs all rows alike either way. Only the ratios of `relative` bandwidths matter.
+        """
+        ranges = {
+            f.name: bandwidths[f.name] * f.raw_unit / (1 if metric.whitens else extent)
+            for f in features
+            if (extent := self.training.extent(f))
+        }
+        least = min(ranges.values(), default=0)
+        if relative and _VAST**0.5 < least < math.inf:
+            bandwidths = {f.name: bandwidths[f.name] / least for f in features}
+            ranges = {name: each / least for name, each in ranges.items()}
+        vast = {name: math.inf for name, each in ranges.items() if each > _VAST}
+        return bandwidths | vast if least > _VAST or not metric.one_bandwidth else bandwidths
 
     def _time(self, options: Regression, variables: Variables, queries_from: Follows) -> "_Time":
         half_life, ranges, time = variables.half_life(options), self.training.ranges, _Time()

@@ -12,6 +12,7 @@ from dasknw.executors.base import Ref
 from dasknw.model.encoder import Queries
 from dasknw.model.sums import Sums
 from dasknw.routes.base import IndexRoute, Route
+from dasknw.simd.lanes import LANES
 from dasknw.sources.base import Chunk
 
 
@@ -97,7 +98,9 @@ def _answer_slab(
     slabs: int,
 ) -> Partial:
     live = queries[at].live
-    asked = queries[at].taken(live[len(live) * slab // slabs : len(live) * (slab + 1) // slabs])
+    bundles = -(-len(live) // LANES)
+    start, stop = (bundles * end // slabs * LANES for end in (slab, slab + 1))
+    asked = queries[at].taken(live[start:stop])
     answer = getattr(routes[at], question)(index.states[at].arrays, asked)
     return replace(index, states={at: Pieces([answer])})
 

@@ -77,6 +77,11 @@ class Fit:
         return self.signature.layout
 
     @cached_property
+    def rows(self) -> float:
+        """How many training rows have its targets."""
+        return float(self.spread.rows[0].sum())
+
+    @cached_property
     def neighbor_counts(self) -> np.ndarray:
         """The k of each group, from 1 to its number of rows."""
         k, rows = float(self.options.neighbors or 0), self.spread.rows[0]

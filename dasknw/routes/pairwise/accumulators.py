@@ -72,7 +72,7 @@ class _Summing(InLanes):
     def __init__(self, fit: Fit, queries: Queries, near: bool, start: Sums | None) -> None:
         super().__init__(fit, queries, near)
         self.state = start or Sums.empty(fit.signature, len(queries.rows))
-        self._deals = len(self.order) <= _FEW_LANES * len(self.bundles) and can_deal(fit)
+        self._deals = len(self.order) <= _FEW_LANES * len(self.bundles) and _can_deal(fit)
         if self._deals and len(self.order) > len(self.bundles):
             self.bundles = self._bundled(1)
 
@@ -157,10 +157,10 @@ class TreeWalk(_Summing):
         return "moments" if wholes else "pruned"
 
 
-def can_deal(fit: Fit) -> bool:
+def _can_deal(fit: Fit) -> bool:
     """Say whether a lone query may have the rows across the lanes."""
-    rows = fit.spread.rows[0]
-    return fit.layout.width <= dealt.MOST_COLUMNS and rows.sum() >= _DEALT_ROWS * len(rows)
+    groups = fit.spread.rows.shape[1]
+    return fit.layout.width <= dealt.MOST_COLUMNS and fit.rows >= _DEALT_ROWS * groups
 
 
 def products_budget(fit: Fit, queries: int) -> float:

@@ -80,7 +80,7 @@ def asking(queries: Queries, log_mass: np.ndarray, polynomials: np.ndarray) -> Q
 
 def rows_of_mass(plain: Fit, asked: np.ndarray) -> np.ndarray:
     """Return how many average rows, at full weight, would have each of these queries' mass."""
-    average = plain.spread.weight[0].sum() / plain.spread.rows[0].sum()
+    average = plain.spread.weight[0].sum() / plain.rows
     log_unit = math.log2(plain.encoder.encoding.weight_unit / average)
     return np.exp2((asked[:, plain.signature.centres] + log_unit).clip(max=100))
 

@@ -20,8 +20,10 @@ from dasknw.routes.pairwise.accumulators import (
     products_budget,
 )
 from dasknw.routes.pairwise.tree import Tree
+from dasknw.simd.lanes import LANES
 
 _APART = 50  # rows for each neighbour of any query, beyond which their searches share little
+_SMALL_SLABS = 8192  # queries in a block, below which its slabs may hold only a few bundles
 _EDGE_LEAVES = 8  # that a query opens, however narrow its window
 
 
@@ -173,8 +175,11 @@ class _IndexedPruned(IndexRoute):
 
     def arranged(self, queries: Queries) -> Queries:
         fit, live = self.fit, queries.live
-        apart = self.met * len(live) < fit.spread.rows[0].sum()
-        return replace(queries, live=tree.ordered(fit, queries.rows, live, 64)[0], apart=apart)
+        apart = self.met * len(live) < fit.rows
+        # Each slab makes its own bundles, but a small one has too few queries to choose from.
+        leaf, multiple = (LANES, LANES) if len(live) < _SMALL_SLABS and not apart else (64, 1)
+        live = tree.ordered(fit, queries.rows, live, leaf, multiple)[0]
+        return replace(queries, live=live, apart=apart)
 
     def windows(self, index: list[_Trees], queries: Queries) -> np.ndarray:
         [trees] = index

@@ -126,6 +126,14 @@ def _rise(keys: np.ndarray, items: np.ndarray, size: int, key: float, item: int)
     keys[place], items[place] = key, item
 
 
+@borrowing
+def _expect_children(nodes: np.ndarray, boxes: np.ndarray, node: int) -> None:
+    """Start to load them. For queries that lie apart, each level of a tree is a wait for memory."""
+    for child in range(nodes[node, LEFT], nodes[node, LEFT] + 2):
+        prefetch(at(nodes, child))
+        prefetch(at(boxes, child))
+
+
 @compiled
 def descend(
     rows: MatrixIn,
@@ -163,6 +171,7 @@ def descend(
                         continue
                     _rise(urgency, waiting, size, verdict, child)
                     size += 1
+                    _expect_children(nodes, boxes, child)
                 continue
             # The queries have learnt more since the box was queued.
             if _call_judge(judge, at(boxes, node), bundle_at, lanes_at, settings) == SKIP:
@@ -173,14 +182,6 @@ def descend(
                     return 1.0
         _save(state, order, first, end, lanes)
     return 0.0
-
-
-@borrowing
-def _expect_children(nodes: np.ndarray, boxes: np.ndarray, node: int) -> None:
-    """Start to load them. For queries that lie apart, each level of a tree is a wait for memory."""
-    for child in range(nodes[node, LEFT], nodes[node, LEFT] + 2):
-        prefetch(at(nodes, child))
-        prefetch(at(boxes, child))
 
 
 @compiled

@@ -217,7 +217,7 @@ class _Pass:
         keys, edges = plain.layout.keys, self._expansion.edges
         add = routine(_add_moments, plain.layout.axes)
         budget = (
-            (ALLOWED if edges is None else _SKIPPED) * len(tree.rows) / plain.spread.rows[0].sum()
+            (ALLOWED if edges is None else _SKIPPED) * len(tree.rows) / plain.rows
         )
         for run in pairs_of(plain, centres, tree, budget):
             for cell, start, stop, _ in run.spans.tolist():

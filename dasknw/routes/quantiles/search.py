@@ -265,7 +265,7 @@ class _Pass:
 
     def walk(self, tree: Tree) -> None:
         plain, state = self._search.plain, self.state
-        budget = SKIPPED * len(tree.rows) / plain.spread.rows[0].sum()
+        budget = SKIPPED * len(tree.rows) / plain.rows
         for run in residuals_of(plain, self._asked, tree, budget):
             found = run.spans, run.weights, run.values
             if isinstance(state, Kept):

@@ -11,6 +11,7 @@ from dasknw.cache.packing import Coding, packed, unpacked
 from dasknw.model.columns import Columns, take
 from dasknw.model.fit import Fit
 from dasknw.routes.pairwise import tree
+from dasknw.simd.compiler import IndicesIn, Matrix, MatrixIn, compiled
 
 _LEAF_ROWS = 2048
 
@@ -69,15 +70,29 @@ def in_leaves(fit: Fit, columns: Columns) -> tuple[Leaves, np.ndarray]:
     starts = np.unique(nodes[nodes[:, tree.START] < len(order), tree.START])
     starts = starts[np.unique(starts // (_LEAF_ROWS // 8), return_index=True)[1]]
     ends = np.r_[starts[1:], len(order)]
-    keys, axes = placed.rows.take(order, axis=0), fit.layout.axes
-    spans = np.column_stack([starts, ends, 0 * ends, 0 * ends])
-    boxes = tree.boxes_of(keys, spans, axes, order[:0])
-    first, last = (points(fit, keys[at])[:, 0] for at in (starts, ends - 1))  # groups are in order
-    boxes = np.column_stack([first, boxes[:, :axes], last, boxes[:, axes:-1]])
-    del placed, keys
+    boxes, axes = _boxes(placed.rows, order, ends, fit.layout.axes), fit.layout.axes
+    # Groups are in order.
+    first, last = (points(fit, placed.rows[order[at]])[:, 0] for at in (starts, ends - 1))
+    boxes = np.column_stack([first, boxes[:, :axes], last, boxes[:, axes:]])
+    del placed
     codings, words, word_ends = packed(take(columns, order), ends)
     data, edges = words.view(np.uint8), 8 * np.r_[0, word_ends]
     return Leaves(codings, boxes, ends - starts, edges, np.array(_checksums(data, edges))), data
+
+
+@compiled
+def _boxes(rows: MatrixIn, order: IndicesIn, ends: IndicesIn, axes: int) -> Matrix:
+    """Return (leaves, 2 * axes): the least and then the greatest values of each run of `order`."""
+    boxes, start = np.empty((len(ends), 2 * axes)), 0
+    for leaf, end in enumerate(ends):
+        for axis in range(axes):
+            low, high = np.inf, -np.inf
+            for index in range(np.uint64(start), np.uint64(end)):
+                x = rows[np.uint64(order[index]), np.uint64(axis)]
+                low, high = min(low, x), max(high, x)
+            boxes[leaf, axis], boxes[leaf, axes + axis] = low, high
+        start = end
+    return boxes
 
 
 def _checksums(data: np.ndarray, edges: np.ndarray) -> list[int]:

@@ -27,10 +27,9 @@ class Coding(NamedTuple):
         if len(self.values):
             return self.values.take(_array(pa.int64(), integers))
         type_ = self.values.type
-        bits = integers.astype(f"u{type_.byte_width}")
         if pa.types.is_floating(type_):
-            bits = bits >> 1 | bits << type_.bit_width - 1
-        return _array(type_, bits)
+            integers = _rotated(integers, type_.bit_width - 1, type_.bit_width)
+        return _array(type_, integers.astype(f"i{type_.byte_width}", copy=False))
 
 
 def packed(columns: Columns, ends: np.ndarray) -> tuple[dict[str, Coding], np.ndarray, np.ndarray]:
@@ -57,8 +56,7 @@ def _coded(column: pa.Array) -> tuple[Coding, np.ndarray]:
         stored = np.frombuffer(column.buffers()[1], f"i{type_.byte_width}")
         bits = stored[column.offset :][: len(column)]
         if pa.types.is_floating(type_):  # with the sign last, both signs have like exponents
-            bits = bits.view(f"u{type_.byte_width}")
-            bits = bits << 1 | bits >> type_.bit_width - 1
+            bits = _rotated(bits.astype(np.int64, copy=False), 1, type_.bit_width).view(_word)
         # Among n values drawn from d distinct ones, about n² / 2d are repeats.
         places = np.unique(np.random.default_rng(0).integers(len(bits), size=_PROBES))
         repeats = len(places) - len(np.unique(bits[places]))
@@ -77,6 +75,16 @@ def _coded(column: pa.Array) -> tuple[Coding, np.ndarray]:
 
 def _array(type_: pa.DataType, values: np.ndarray) -> pa.Array:
     return pa.Array.from_buffers(type_, len(values), [None, pa.py_buffer(values)])
+
+
+@compiled
+def _rotated(values: IndicesIn, turn: int, width: int) -> Indices:
+    """Rotate the lowest `width` bits of each value to the left, and drop the others."""
+    out, mask = np.empty(len(values), np.int64), ~_word(0) >> _word(64 - width)
+    for at in range(len(values)):
+        value = _word(values[at]) & mask
+        out[at] = (value << _word(turn) | value >> _word(width - turn)) & mask
+    return out
 
 
 @compiled

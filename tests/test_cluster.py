@@ -181,10 +181,15 @@ def test_a_local_cluster_stays_on_loopback_and_leaves_nothing():
     assert os.environ == environment
 
 
-def test_a_script_without_a_main_guard_runs_once_and_hears_of_a_deadly_task(tmp_path):
+FORKING = "from dasknw.executors.fork_server import start_fork_server; start_fork_server()"
+
+
+@pytest.mark.parametrize("start", ["", FORKING], ids=["spawned", "forked"])
+def test_a_script_without_a_main_guard_runs_once_and_hears_of_a_deadly_task(tmp_path, start):
     script = tmp_path / "script.py"
     script.write_text(
-        """
+        start
+        + """
 import os, sys, dask
 from dasknw.executors.connect import Cluster, open_executor
 from dasknw.errors import DasknwError
@@ -199,7 +204,8 @@ with open_executor(Cluster(workers=1)) as executor:
         print(error)
 """
     )
-    run = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True)
+    run = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
     assert run.stdout.startswith("[49]\nOne task ended 2 workers in a row")
     # Dask may complain afterwards, if the cluster closes while the dead worker is restarting.
     assert run.stderr.startswith("quiet so far\n")

@@ -2,11 +2,13 @@
 
 import json
 import sys
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
-from services import DaskCluster, Processes, free_port
+from services import DaskCluster, Processes, free_port, wait_until
 from support import assert_promise_kept, write_parts
 
 import dasknw
@@ -93,3 +95,28 @@ def test_the_command_reports_an_unreachable_scheduler_in_a_few_lines(job, tmp_pa
     assert first.startswith("error: Cannot reach the scheduler at tcp://127.0.0.1:")
     assert "Check the address" in remedy
     assert not (tmp_path / "out").exists()
+
+
+def ended(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="workers are forked only on Linux")
+@pytest.mark.parametrize("killed", [False, True])
+def test_a_commands_workers_are_forked_and_end_with_it(job, tmp_path, killed):
+    (tmp_path / "numba.py").write_text("raise SystemExit('imported from the current folder')")
+    (tmp_path / "job.toml").write_text("".join(f"{k} = {json.dumps(v)}\n" for k, v in job.items()))
+    with Processes(tmp_path) as processes:
+        command = "-P", "-m", "dasknw", "score", "job.toml", "--workers", 2
+        client = processes.start(sys.executable, *command)
+        parent = psutil.Process(client.pid)
+        wait_until(lambda: len(parent.children(recursive=True)) >= len(parent.children()) + 2)
+        family = parent.children(recursive=True)
+        if killed:
+            client.kill()
+        else:
+            assert client.wait() == 0, client.log.read_text()
+            checked_result(job)
+        wait_until(lambda: all(map(ended, family)))

@@ -5,12 +5,17 @@ import gc
 import io
 import json
 import logging
+import os
 import signal
 import sys
 import traceback
+from argparse import Namespace
 from collections.abc import Sequence
+from importlib import import_module
 
+from dasknw.batch.jobs import load_job
 from dasknw.cli.commands import COMMANDS
+from dasknw.cli.flags import given_options
 from dasknw.cli.parser import parse
 from dasknw.errors import DasknwError, InputError
 from dasknw.installation import refuse_windows
@@ -38,6 +43,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         refuse_windows()
+        if arguments is None and "job" in request:  # so this process is the command's own
+            _head_start(request)
         result = command.run(request)
         if result is not None:
             print(json.dumps(result, indent=2) if request.json else command.summarise(result))
@@ -50,6 +57,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
     finally:
         signal.signal(signal.SIGTERM, on_terminate)
         log.removeHandler(notices)
+
+
+def _head_start(request: Namespace) -> None:
+    """Import what every job needs, while any workers do the same."""
+    gc.disable()  # collecting among fresh modules frees nothing, and adds a sixth to their time
+    try:
+        if request.job is None or os.path.isfile(request.job):  # a pipe can be read only once
+            job = load_job(request.job, **given_options(request))
+            if job.workers or job.memory_limit:
+                from dasknw.executors.fork_server import start_fork_server
+
+                start_fork_server()
+        import_module("dasknw.batch.inputs")
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _explain(error: BaseException) -> str:

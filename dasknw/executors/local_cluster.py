@@ -1,11 +1,13 @@
 """Start a cluster of worker processes on this machine, on loopback."""
 
+import asyncio
 import logging
 import os
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from typing import Any
@@ -13,10 +15,11 @@ from typing import Any
 import dask
 from dask import system
 from dask.utils import parse_bytes
-from distributed import LocalCluster, Nanny
+from distributed import LocalCluster, Nanny, Status
 
 from dasknw.errors import DasknwError
 from dasknw.executors.cluster import ClusterExecutor, log, uncollected
+from dasknw.executors.fork_server import PRELOAD
 from dasknw.executors.memory import PROCESS_BYTES, memory_limit
 
 SETTINGS = {
@@ -28,16 +31,6 @@ SETTINGS = {
     "distributed.worker.memory.pause": False,
     "distributed.worker.profile.enabled": False,
 }
-# Collecting garbage among freshly imported modules, and again at exit, takes half a second.
-_PRELOAD = """
-import atexit, gc, signal
-signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the client, which closes the cluster
-gc.disable()
-import dasknw.engine.scoring
-gc.freeze()
-gc.enable()
-atexit.register(gc.freeze)
-"""
 
 
 def start_local_cluster(workers: int | None, each: str | None) -> ClusterExecutor:
@@ -53,7 +46,7 @@ def start_local_cluster(workers: int | None, each: str | None) -> ClusterExecuto
                 cluster = LocalCluster(
                     worker_class=_Nanny,
                     n_workers=workers,
-                    preload=[_PRELOAD],
+                    preload=[PRELOAD],
                     threads_per_worker=threads,
                     host="127.0.0.1",
                     dashboard_address="127.0.0.1:0",
@@ -75,9 +68,17 @@ def start_local_cluster(workers: int | None, each: str | None) -> ClusterExecuto
 class _Nanny(Nanny):
     """It may restart its worker at any time in the cluster's life."""
 
+    @cached_property
+    def _turn(self) -> asyncio.Lock:
+        return asyncio.Lock()
+
     async def instantiate(self) -> Any:
-        with _spawning:
-            return await super().instantiate()
+        # A worker can die before its start has returned, and Dask's two starts would then mix.
+        async with self._turn:
+            if self.status in (Status.closing, Status.closed):
+                return self.status
+            with _spawning:
+                return await super().instantiate()
 
 
 class _Spawning:

@@ -11,7 +11,11 @@ from dasknw.model.columns import codes
 
 @pytest.mark.parametrize(
     ("type_", "spell"),
-    [(pa.int64(), lambda n: n << 40), (pa.large_binary(), lambda n: b"%d" % n if n else b"")],
+    [
+        (pa.int64(), lambda n: n << 40),
+        (pa.int64(), lambda n: 3 * n),
+        (pa.large_binary(), lambda n: b"%d" % n if n else b""),
+    ],
 )
 def test_codes_come_from_one_table_that_goes_with_its_list(monkeypatch, type_, spell):
     rng = np.random.default_rng(0)

@@ -6,6 +6,7 @@ from typing import Any
 from dasknw.engine.blocks import count_tasks
 from dasknw.engine.fused import can_fuse, count_fused
 from dasknw.engine.plan import Plan
+from dasknw.engine.pooled import can_pool, count_pooled
 from dasknw.engine.shares import WRITE_NANOSECONDS
 from dasknw.routes.base import (
     READ_NANOSECONDS,
@@ -88,6 +89,8 @@ def _partitions(plan: Plan) -> int | None:
 def _tasks(plan: Plan) -> int:
     if partitions := _partitions(plan):
         return 3 * (partitions + len(plan.blocks))
+    if can_pool(plan, len(plan.blocks)):
+        return count_pooled(plan)
     if can_fuse(plan):
         return count_fused(plan)
     return count_tasks(plan).total()

@@ -5,10 +5,11 @@ quadratic. A lazy graph cannot choose which blocks to run again, so those querie
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from dasknw.engine.blocks import Sink, read_queries, staged
+from dasknw.engine.blocks import Sink, count_tasks, read_queries, staged
 from dasknw.engine.graph import Graph
 from dasknw.engine.plan import Plan
 from dasknw.engine.stages import Drafts, Recompute, stages_of
@@ -49,6 +50,11 @@ def submit_pooled(
         built = built or graph.submit(len, done.drafts)
     back = executor.shuffle(_send, senders, 2 * blocks, "Finishing")
     return finishing(graph, back, blocks, asked, sink)
+
+
+def count_pooled(plan: Plan) -> int:
+    """Count the tasks, roughly: the strays have those of an ordinary block."""
+    return count_tasks(replace(plan, blocks=plan.blocks[:1])).total() + 10 * len(plan.blocks)
 
 
 def _send(

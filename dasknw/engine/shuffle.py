@@ -172,7 +172,7 @@ def _solved(
     sure = np.zeros(sum(len(shard.positions) for shard in asked), bool)
     if rows:
         result, tally = _results(job, rows, queries)
-        sure = _settled(job, tree, number, rows, queries, result)
+        sure = ~sure if tree.whole(number) else _settled(job, tree, number, rows, queries, result)
     sent, strays = sorted_out(asked, queries, result, sure, job.blocks)
     return sent, tally._replace(strays=strays)
 

@@ -357,18 +357,29 @@ def codes(array: pa.Array, known: pa.Array) -> np.ndarray:
     import pyarrow.compute as pc
 
     alike, valid = array.type == known.type, present(array) if array.null_count else None
-    if alike and len(known) <= len(array) and (narrow := _narrow(known, len(array))):
-        (low, span), (values, _) = narrow, _filled(array)
-        table = np.full(span + 1, -1.0)
-        table[_filled(known)[0] - low] = np.arange(len(known))
-        return _with_gaps(_looked_up(values, low, table), valid)
     long = len(known) > max(_MANY_LABELS, len(array) / 2) and not known.null_count
+    if alike and len(array) and (long or len(known) <= len(array)):
+        direct = (
+            label_tables.kept(known, _direct_table) if long else _direct_table(known, len(array))
+        )
+        if direct:
+            return _with_gaps(_looked_up(_filled(array)[0], *direct), valid)
     if alike and long and len(array) and known.type in label_tables.TYPES:
         return _with_gaps(label_tables.positions_in(array, known), valid)
     positions, found = _filled(pc.index_in(array, known))
     if found is not None:
         positions = np.where(found, positions, -1)
     return _with_gaps(positions, valid)
+
+
+def _direct_table(known: pa.Array, most: int = 0) -> tuple[int, np.ndarray] | None:
+    """Return the least of whole labels and their positions by value, unless they are too sparse."""
+    if not (narrow := _narrow(known, most or 4 * len(known))):  # as large as a hash table
+        return None
+    low, span = narrow
+    table = np.full(span + 1, -1.0)
+    table[_filled(known)[0] - low] = np.arange(len(known))
+    return low, table
 
 
 @compiled

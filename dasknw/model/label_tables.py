@@ -1,10 +1,12 @@
-"""Hash tables of long lists of labels, each of which lasts as long as its list.
+"""Tables for searching long lists of labels, each of which lasts as long as its list.
 
 Arrow hashes a whole list for every search, so a job with many groups would pay for all of them in
 each batch of rows.
 """
 
 import weakref
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,17 +14,28 @@ import pyarrow as pa
 from dasknw.simd.compiler import BytesIn, Indices, IndicesIn, compiled
 
 TYPES = pa.int64(), pa.large_binary()
-_tables: dict[int, np.ndarray] = {}  # by the id of a list
+_tables: dict[int, dict[Callable, Any]] = {}  # by the id of a list
 
 
 def positions_in(array: pa.Array, known: pa.Array) -> np.ndarray:
     """Return each label's position in `known`, or -1. A null's position means nothing."""
-    if (slots := _tables.get(id(known))) is None:
-        slots = np.full(2 << len(known).bit_length(), -1)
-        _probe(*_spelt(known), *_spelt(known), slots, True)
-        _tables[id(known)] = slots
+    return _probe(*_spelt(array), *_spelt(known), kept(known, _slots), False)
+
+
+def kept(known: pa.Array, build: Callable[[pa.Array], Any]) -> Any:
+    """Return `build(known)`, which is called once for each list."""
+    if (tables := _tables.get(id(known))) is None:
+        tables = _tables[id(known)] = {}
         weakref.finalize(known, _tables.pop, id(known), None)
-    return _probe(*_spelt(array), *_spelt(known), slots, False)
+    if build not in tables:
+        tables[build] = build(known)
+    return tables[build]
+
+
+def _slots(known: pa.Array) -> np.ndarray:
+    slots = np.full(2 << len(known).bit_length(), -1)
+    _probe(*_spelt(known), *_spelt(known), slots, True)
+    return slots
 
 
 def _spelt(array: pa.Array) -> tuple[np.ndarray, np.ndarray]:

@@ -134,6 +134,10 @@ class Partitions:
     def of_queries(self, where: np.ndarray) -> dict[int, np.ndarray]:
         return dict(_descend(self.root, where, np.arange(where.shape[1]), halo=False))
 
+    def whole(self, number: int) -> bool:
+        """Say whether a partition has all the rows of its groups."""
+        return bool(np.isinf(self.halos[number, :, _AXES:]).all())
+
     def clearance(self, number: int, fit: Fit, where: np.ndarray) -> np.ndarray:
         """Return the bandwidths from each query to any row that its partition may lack."""
         low, high = self.halos[number, :, _AXES:, None]

@@ -95,7 +95,11 @@ def score(*, cores: int | None = None, env: dict[str, str] | None = None, **opti
 
     def look() -> None:
         with suppress(psutil.Error):  # a process may end at any moment
-            workers = [p for p in client.children() if "spawn_main" in " ".join(p.cmdline())]
+            # The command forks its workers from a server, and a Python program spawns them.
+            children = {p: " ".join(p.cmdline()) for p in client.children()}
+            workers = [p for p, line in children.items() if "spawn_main" in line]
+            for server in (p for p, line in children.items() if "forkserver" in line):
+                workers += server.children()
             for process in [client, *workers]:
                 peaks[process] = max(peaks.get(process, 0), process.memory_info().rss)
 

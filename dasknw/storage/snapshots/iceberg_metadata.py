@@ -108,17 +108,12 @@ def in_folder(place: Place, root: str, storage_options: StorageOptions) -> Locat
         _, other = in_file(place.file_url(f"{folder}/{name}"), storage_options)
         if hinted:
             return versions[name] > versions[latest] and other.table_uuid == metadata.table_uuid
-        return (
-            versions[name] == versions[latest] or other.last_updated_ms > metadata.last_updated_ms
-        )
+        newer = other.last_updated_ms > metadata.last_updated_ms
+        return newer or versions[name] == versions[latest]
 
     for name, version in versions.items():
-        # Only a file that may end a line of versions need be opened.
-        if (
-            name not in known
-            and (counts[version] > 1 or version + 1 not in counts)
-            and is_rival(name)
-        ):
+        may_end_a_line = counts[version] > 1 or version + 1 not in counts  # others are not opened
+        if name not in known and may_end_a_line and is_rival(name):
             raise InputError(
                 f"The Iceberg table {redact(place.url(root))} may be at {latest} or at {name}. "
                 "Give the path of its current metadata file, or name it through its catalog, as "

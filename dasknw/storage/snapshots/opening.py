@@ -78,13 +78,11 @@ def table_in_folder(place: Place) -> TablePath | None:
             if "_delta_log" in names:
                 return TablePath("Delta", place.url(root), partition, partial(_delta, place, root))
             above, last = posixpath.split(root)
-            if partition and last == "data" and "metadata" not in names:  # sales/data/day=1
-                root = above
-            elif "metadata" not in names:
-                continue
-            if is_iceberg(place, root):
-                load = partial(_iceberg_in_folder, place, root)
-                return TablePath("Iceberg", place.url(root), partition, load)
+            in_data = partition and last == "data"  # as in sales/data/day=2024-01-31
+            table = root if "metadata" in names else above if in_data else None
+            if table is not None and is_iceberg(place, table):
+                load = partial(_iceberg_in_folder, place, table)
+                return TablePath("Iceberg", place.url(table), partition, load)
     return None
 
 

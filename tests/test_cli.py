@@ -67,6 +67,7 @@ def test_summaries(job, capsys, command, text):
         (["--bandwidth", "-1"], "bandwidth = '-1' is not valid"),
         (["--train", "nowhere"], "nowhere does not exist"),
         (["--filters", "x>1"], "Cannot read --filters x>1"),
+        (["--filters", "x>1"], """quotes: --filters '[["year", "<", 2010]]'"""),
         (["--storage-options", "hunter2"], "Cannot read --storage-options. Give name=value"),
     ],
 )

@@ -131,6 +131,16 @@ def test_no_part_of_the_error_is_negative_where_windows_hold_a_row_or_two(diagno
         assert 0 <= point["squared_bias"] <= point["error"]
 
 
+def test_prices_that_scatter_by_their_size_are_pointed_to_the_logarithm(diagnose):
+    train = cube(1000, 1, lambda x: 6 * x[0] ** 12)
+    [warning] = (
+        each
+        for each in diagnose(train.eval("y = exp(y)"), bandwidth=0.01)["warnings"]
+        if each.startswith("Outliers")
+    )
+    assert "logarithm" in warning
+
+
 def test_two_classes_share_one_verdict(diagnose):
     train = wiggly(300)
     found = diagnose(train.assign(y=np.where(train.y > 0, "up", "down")), bandwidth=0.02)

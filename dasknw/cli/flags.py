@@ -32,6 +32,13 @@ def _literal(text: str) -> Any:
         raise ValueError("Write it as in a job file, or as JSON, inside single quotes") from None
 
 
+def _filters(text: str) -> Any:
+    try:
+        return _literal(text)
+    except ValueError as error:
+        raise ValueError(f"""{error}: --filters '[["year", "<", 2010]]'""") from None
+
+
 def _table(text: str) -> Any:
     if text.lstrip().startswith("{"):
         return _literal(text)
@@ -86,7 +93,7 @@ _SYNTAX: dict[str, tuple[Callable[[str], Any], str]] = {
     "quantiles": (_items, "0.05,0.95"),
     "half_life": (_table, "time=30d"),
     "storage_options": (_table, "KEY=VALUE,..."),
-    "filters": (_literal, "'[[...]]'"),
+    "filters": (_filters, "'[[...]]'"),
 }
 
 

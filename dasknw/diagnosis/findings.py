@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from dasknw.diagnosis import outliers, rivals, sparsity, tradeoff, verdict
 from dasknw.diagnosis.trial import Trial
 from dasknw.engine.run import Run
@@ -53,7 +55,7 @@ def examine(
         if not (run.model.variables.family or run.model.training.binary[index]):
             residuals = trial.targets[index] - methods["kernel"][index]
             targets[name]["residuals"] = shape = outliers.shape(residuals, trial.counts)
-            warned += outliers.advice(shape, options)
+            warned += outliers.advice(shape, options, bool(np.nanmin(trial.targets[index]) > 0))
         if 1 in degrees:
             tuned = {d: charge * scorer.squares(values[index]) for d, values in degrees.items()}
             warned += verdict.on_degree(scorer, squares, tuned, given)

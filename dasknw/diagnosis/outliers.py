@@ -31,7 +31,8 @@ def shape(residuals: np.ndarray, counts: np.ndarray) -> dict[str, Any]:
     }
 
 
-def advice(found: dict[str, Any], options: Regression) -> list[str]:
+def advice(found: dict[str, Any], options: Regression, positive: bool) -> list[str]:
+    """A `positive` target, such as a price, often scatters in proportion to its size."""
     if options.robust or not found or found["gross_error"] < 0.5 or found["gross_rows"] > _FEW:
         return []
     refits = not (options.past_only or has_pole(options.kernel))
@@ -39,6 +40,6 @@ def advice(found: dict[str, Any], options: Regression) -> list[str]:
         f"Outliers decide the error: {found['gross_rows']:.1%} of the held-out rows miss by over "
         f"{_GROSS} deviations, and make {found['gross_error']:.0%} of the squared error. "
         "`dasknw validate` with an `output` gives each row's z-score."
-        + " If those rows are faulty, set robust = 3."
-        * refits
+        + " If those rows are faulty, set robust = 3." * refits
+        + " If they are merely the largest, predict the target's logarithm." * positive
     ]

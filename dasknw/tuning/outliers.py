@@ -32,8 +32,8 @@ def without_outliers(run: Run, options: Regression, sample: Sample) -> tuple[Run
             fences[name] = low, high
             notices.append(
                 f"The target {name!r} holds {' and '.join(wild)}, far from its other values. "
-                "Validation leaves such rows out, but they sway any prediction that they weigh "
-                "in. If that is a fill value, store it as null or drop it with `filters`."
+                "Tuning and `diagnose` leave such rows out, but they sway the predictions "
+                "near them. If that is a fill value, store it as null or drop it with `filters`."
             )
     if fences:
         fenced = edited(run, partial(_fenced, fences))

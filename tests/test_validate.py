@@ -238,6 +238,12 @@ def test_the_command_leaves_the_scores_of_a_job_alone(tmp_path, capsys):
     assert dasknw.read(tmp_path / "held").attrs["run"]["rmse"] == pytest.approx(rmse)
 
 
+def test_a_list_of_records_is_a_table():
+    train = table()
+    found = dasknw.validate(train=train.to_dict("records"), **MEAN)
+    assert found["rmse"] == dasknw.validate(train=train, **MEAN)["rmse"]
+
+
 def test_errors_in_prices_are_written_out(tmp_path, capsys):
     table().eval("y = 1e5 * y").to_parquet(path := tmp_path / "rows.parquet")
     flags = ["--train", str(path), "--target", "y", "--features", "x", "--bandwidth", "0.05"]

@@ -78,13 +78,19 @@ def _is_table(value: Any) -> bool:
     return bool(named or structured or getattr(value, "ndim", 0) > 1)
 
 
+def _is_row(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return not any(map(is_list, value.values()))
+    return isinstance(value, list | tuple)
+
+
 def paths_or_table(value: Any) -> tuple[str, ...] | InMemory:
     if isinstance(value, InMemory):
         return value
     if _is_table(value):
         return InMemory(value)
     items = listed(value)
-    if items and isinstance(items[0], list | tuple):  # rows
+    if items and _is_row(items[0]):
         return InMemory(items)
     if any(map(_is_table, items)):
         raise ValueError("Give paths, or one table by itself. Join several tables first.")

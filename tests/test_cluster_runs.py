@@ -1,6 +1,8 @@
 """Whole jobs on real scheduler and worker processes."""
 
 import json
+import os
+import signal
 import sys
 from contextlib import suppress
 
@@ -12,6 +14,7 @@ from services import DaskCluster, Processes, free_port, wait_until
 from support import assert_promise_kept, write_parts
 
 import dasknw
+from dasknw.cli import main
 from dasknw.errors import DasknwError, InputError
 from dasknw.executors.cluster import ClusterExecutor
 
@@ -104,8 +107,8 @@ def ended(process):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="workers are forked only on Linux")
-@pytest.mark.parametrize("killed", [False, True])
-def test_a_commands_workers_are_forked_and_end_with_it(job, tmp_path, killed):
+@pytest.mark.parametrize("stop", [None, "SIGINT", "SIGKILL"])
+def test_a_commands_workers_are_forked_and_end_with_it(job, tmp_path, stop):
     (tmp_path / "numba.py").write_text("raise SystemExit('imported from the current folder')")
     (tmp_path / "job.toml").write_text("".join(f"{k} = {json.dumps(v)}\n" for k, v in job.items()))
     with Processes(tmp_path) as processes:
@@ -114,9 +117,27 @@ def test_a_commands_workers_are_forked_and_end_with_it(job, tmp_path, killed):
         parent = psutil.Process(client.pid)
         wait_until(lambda: len(parent.children(recursive=True)) >= len(parent.children()) + 2)
         family = parent.children(recursive=True)
-        if killed:
+        if stop == "SIGKILL":
             client.kill()
+        elif stop == "SIGINT":  # as from a terminal, while the cluster starts
+            os.killpg(client.pid, signal.SIGINT)
+            client.wait()
+            assert "Traceback" not in client.log.read_text()
         else:
             assert client.wait() == 0, client.log.read_text()
             checked_result(job)
         wait_until(lambda: all(map(ended, family)))
+
+
+def test_a_stop_that_arrives_in_a_finaliser_still_stops_the_command(monkeypatch, capsys):
+    class Garbage:
+        def __del__(self):
+            signal.raise_signal(signal.SIGTERM)
+
+    def score(job):
+        Garbage()
+        wait_until(lambda: False, 10)
+
+    monkeypatch.setattr(dasknw, "score", score)
+    assert main(["score"]) == 1
+    assert capsys.readouterr().err == "error: Stopped before the end.\n"

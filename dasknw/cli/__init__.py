@@ -8,10 +8,13 @@ import logging
 import os
 import signal
 import sys
+import threading
 import traceback
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
+from typing import Any
 
 from dasknw.batch.jobs import load_job
 from dasknw.cli.commands import COMMANDS
@@ -39,13 +42,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     log, notices = logging.getLogger("dasknw"), _Notices()
     log.addHandler(notices)
     log.setLevel(logging.DEBUG if request.debug else logging.INFO)
-    # Like Ctrl-C, a request to stop unwinds the run, which clears up after itself.
-    on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        refuse_windows()
-        if arguments is None and "job" in request:  # so this process is the command's own
-            _head_start(request)
-        result = command.run(request)
+        with _stoppable():
+            refuse_windows()
+            if arguments is None and "job" in request:  # so this process is the command's own
+                _head_start(request)
+            result = command.run(request)
         if result is not None:
             print(json.dumps(result, indent=2) if request.json else command.summarise(result))
         return 0
@@ -55,8 +57,27 @@ def main(arguments: Sequence[str] | None = None) -> int:
         log.error("%s", _explain(error))
         return 2 if isinstance(error, InputError) else 1
     finally:
-        signal.signal(signal.SIGTERM, on_terminate)
         log.removeHandler(notices)
+
+
+@contextmanager
+def _stoppable() -> Iterator[None]:
+    """Like Ctrl-C, a request to stop unwinds the run, which clears up after itself."""
+
+    def raise_again(dropped: Any) -> None:
+        """Python drops an exception that arises in a finaliser or in a callback from C."""
+        if dropped.exc_type is not KeyboardInterrupt:
+            return hook(dropped)
+        later = threading.Timer(0.05, signal.pthread_kill, [threading.get_ident(), signal.SIGTERM])
+        undo.callback(later.cancel)
+        return later.start()
+
+    with ExitStack() as undo:
+        on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        undo.callback(signal.signal, signal.SIGTERM, on_terminate)
+        hook, sys.unraisablehook = sys.unraisablehook, raise_again
+        undo.callback(setattr, sys, "unraisablehook", hook)
+        yield
 
 
 def _head_start(request: Namespace) -> None:

@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from importlib.machinery import ModuleSpec
@@ -42,8 +43,10 @@ def start_local_cluster(workers: int | None, each: str | None) -> ClusterExecuto
     dashboard = sys.stderr.isatty() and bool(find_spec("bokeh"))  # it slows the start
     with ExitStack() as cleanup:
         try:
-            with _spawning, uncollected():
-                cluster = LocalCluster(
+            # On another thread, as Dask cannot close a cluster whose start Ctrl-C has cut short.
+            with _spawning, uncollected(), ThreadPoolExecutor(1) as thread:
+                starting = thread.submit(
+                    LocalCluster,
                     worker_class=_Nanny,
                     n_workers=workers,
                     preload=[PRELOAD],
@@ -54,12 +57,13 @@ def start_local_cluster(workers: int | None, each: str | None) -> ClusterExecuto
                     silence_logs=logging.CRITICAL,
                     memory_limit=max(PROCESS_BYTES, min(asked, spare // workers)),
                 )
+                cleanup.callback(lambda: starting.exception() or starting.result().close())
+                cluster = starting.result()
         except RuntimeError as error:
             raise DasknwError(
                 f"The local cluster did not start: {error}\n"
                 "Try fewer workers, or a larger memory_limit."
             ) from error
-        cleanup.callback(cluster.close)
         if dashboard:
             log.info("Dask dashboard: %s", cluster.dashboard_link)
         return ClusterExecutor(cluster.scheduler_address, None, cleanup)

@@ -244,6 +244,15 @@ def test_a_list_of_records_is_a_table():
     assert found["rmse"] == dasknw.validate(train=train, **MEAN)["rmse"]
 
 
+def test_a_frame_may_hold_names_that_differ_by_case():
+    train = table().assign(Status="sold")
+    for rows in (
+        dasknw.validate(train=train, **MEAN).rows,
+        dasknw.score(train=train, query=train, **MEAN),
+    ):
+        assert (set(rows.Status), set(rows.status)) == ({"sold"}, {"ok"})
+
+
 def test_errors_in_prices_are_written_out(tmp_path, capsys):
     table().eval("y = 1e5 * y").to_parquet(path := tmp_path / "rows.parquet")
     flags = ["--train", str(path), "--target", "y", "--features", "x", "--bandwidth", "0.05"]

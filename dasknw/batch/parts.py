@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 from dasknw.batch.publishing import Publication, writing
 from dasknw.errors import InputError
 from dasknw.model.results import Presentation, Result
+from dasknw.options import Job
 from dasknw.sources.base import Chunk
 from dasknw.sources.parquet.file_metadata import describe_to_spark
 from dasknw.sources.parquet.logical_types import LogicalTypes, with_logical_types
@@ -32,22 +33,23 @@ class Part(NamedTuple):
 
 
 def checked_names(
-    shown: Presentation, rows: ParquetSource | Unfiled, called: str, prefix: str | None
+    shown: Presentation, rows: ParquetSource | Unfiled, called: str, job: Job
 ) -> Presentation:
     """Refuse result columns whose names would clash with one another, or with those of `rows`."""
-    # DuckDB and Spark ignore case, and would take two such columns for one.
-    taken = {name.casefold(): name for name in rows.passthrough_schema.names}
+    # In a file, DuckDB and Spark would take names that differ by case for one.
+    key = str if job.has_table and not job.output else str.casefold
+    taken = {key(name): name for name in rows.passthrough_schema.names}
     added: dict[str, str] = {}
     for name, _ in shown.columns.values():
-        if (other := added.setdefault(name.casefold(), name)) != name:
+        if (other := added.setdefault(key(name), name)) != name:
             raise InputError(
                 f"The result columns {other!r} and {name!r} would differ only by case. "
                 "Rename one of those features, targets or labels."
             )
-        if clash := taken.get(name.casefold()):
+        if clash := taken.get(key(name)):
             raise InputError(
                 f"The {called} have a column {clash!r}, and the result would add {name!r}. "
-                f"Set {'another' if prefix else 'a'} `prefix` for the result's columns, "
+                f"Set {'another' if job.prefix else 'a'} `prefix` for the result's columns, "
                 'such as prefix = "nw_", or rename that column.'
             )
     return shown

@@ -115,7 +115,7 @@ def open_inputs(job: Job) -> tuple[Inputs, ParquetSource | Unfiled]:
 
 def presentation(job: Job, variables: Variables, queries: ParquetSource | Unfiled) -> Presentation:
     """Return the result columns, and refuse those whose names would clash."""
-    return checked_names(Presentation.of_all(job, variables), queries, "queries", job.prefix)
+    return checked_names(Presentation.of_all(job, variables), queries, "queries", job)
 
 
 class _Stopwatch:

@@ -102,7 +102,7 @@ def _presentation(inputs: Inputs, variables: Variables) -> Presentation:
         for quantity, kind in (("residual", like_target), ("z_score", "f8")):
             name = column_name(quantity, target, job)
             shown.columns[name] = (job.prefix or "") + name, kind
-    return checked_names(shown, inputs.train, "training rows", job.prefix)
+    return checked_names(shown, inputs.train, "training rows", job)
 
 
 def _check_judged(job: Job, validation: str, metrics: list[dict[str, Any]]) -> None:

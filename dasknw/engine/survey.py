@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from dasknw.cache.store import Cache
+from dasknw.engine.cautions import warn_of_minutes
 from dasknw.engine.classes import with_classes
 from dasknw.engine.describing import Describer
 from dasknw.engine.footer_pruning import within_reach
@@ -96,6 +97,7 @@ def survey(
     encoding = reuse.encoding(encoding, found) if reuse else encoding
     encoding = start.encoding_for(encoding, found) if start else encoding
     model = Model(source.schema, variables, found, encoding, rows)
+    warn_of_minutes(options, model)
     return Run(model, used, executor, reuse, seen.files_read, start)
 
 

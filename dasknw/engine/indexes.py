@@ -106,8 +106,9 @@ def _answer_slab(
 
 
 def _all_windows(routes: list[Route], at: int, queries: list[Queries], slabs: Partial) -> Partial:
-    found = np.ones((len(queries[at].rows), 2))
-    found[queries[at].live] = np.concatenate(slabs.states[at].arrays)
+    answers = np.concatenate(slabs.states[at].arrays)
+    found = np.ones((len(queries[at].rows), answers.shape[1]))
+    found[queries[at].live] = answers
     return Partial({at: found})
 
 

@@ -31,6 +31,7 @@ class Queries:
     reach: float = math.inf  # bandwidths past which no row matters, if that is known already
     log_factors: np.ndarray | None = None  # to base 2, of all of a query's weights: see `ageing`
     apart: bool = False  # whether they lie so far apart that none gains from a bundle
+    shortlists: np.ndarray | None = None  # of an index's rows in each window: see `pairwise.sieve`
 
     def subset(self, positions: np.ndarray, centres: np.ndarray, reach: float) -> "Queries":
         """Return these queries, each with its own centres: (targets, positions)."""
@@ -44,10 +45,14 @@ class Queries:
         """Return these queries, all of them live."""
         flags = self.missing[positions], self.unseen[positions]
         live = np.arange(len(positions))
-        return Queries(self.rows.take(positions, axis=0), *flags, live, apart=self.apart)
+        rows = self.rows.take(positions, axis=0)
+        lists = None if self.shortlists is None else self.shortlists[positions]
+        return Queries(rows, *flags, live, apart=self.apart, shortlists=lists)
 
     def within(self, windows: np.ndarray) -> "Queries":
-        return replace(self, rows=np.hstack([self.rows, windows]))
+        """Add each query's window, which is two columns, and any shortlist that follows it."""
+        lists = windows[:, 2:] if windows.shape[1] > 2 else None
+        return replace(self, rows=np.hstack([self.rows, windows[:, :2]]), shortlists=lists)
 
 
 @dataclass(frozen=True, eq=False)

@@ -205,7 +205,10 @@ class IndexRoute(Route):
         raise NotImplementedError
 
     def windows(self, index: Any, queries: Queries) -> np.ndarray:
-        """Return (queries, 2): the columns that `neighbors` add to each query."""
+        """Return (queries, 2): the columns that `neighbors` add to each query.
+
+        Any further columns come back to `sums` as the queries' `shortlists`.
+        """
         raise NotImplementedError
 
     def sums(self, index: Any, queries: Queries) -> Sums:

@@ -1,6 +1,8 @@
 """Accumulators that bring batches of training rows to a block of queries, pair by pair."""
 
 from collections.abc import Callable
+from copy import copy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,12 +18,14 @@ from dasknw.routes.pairwise import (
     equivalents,
     functions,
     products,
+    sieve,
     tiles,
     tree,
     walks,
 )
 from dasknw.routes.pairwise.products import Operands
-from dasknw.routes.pairwise.tree import Tree
+from dasknw.routes.pairwise.sieve import Sieve
+from dasknw.routes.pairwise.tree import LEFT, Tree
 from dasknw.simd.lanes import LANES
 from dasknw.simd.routines import routine
 
@@ -66,6 +70,22 @@ class InLanes:
                 functions.raise_failure()
 
         in_slices(some, len(self.bundles), 1 + _FIRST_PAIRS // (LANES * len(over[0]) + 1))
+
+    def sieve(self, grown: Tree) -> Sieve | None:
+        """Return a sieve for one batch, if it would serve enough queries to repay its making."""
+        return sieve.over(self.fit, grown) if len(self.order) > FEW_QUERIES else None
+
+    def sift(self, grown: Tree, through: Sieve, *rest: Any) -> None:
+        """Take full bundles over the rows that pass. Queries that lie apart lose nothing by it."""
+        fit, axes = self.fit, self.fit.layout.axes
+        roots = self._nodes[: fit.encoder.scale.centres.shape[1]].copy()
+        roots[:, LEFT] = 0
+        whole = copy(self)
+        whole.bundles = walks.bundled(roots, len(roots), LANES)
+        asked = sieve.packed(fit, self.queries, through.centre)
+        how = axes, fit.signature.metric.order, through.stamp, routine(sieve.passing, axes)
+        over = grown.rows, grown.nodes, through.points, asked, *how
+        whole.run(sieve.sift, over, self.queries, *rest)
 
 
 class _Summing(InLanes):
@@ -140,10 +160,17 @@ class TreeWalk(_Summing):
         grown = self.tree(rows, leaf_size(self.fit, self._wholes))
         if self._wholes:
             grown = equivalents.with_equivalents(self.fit.signature, grown)
-        return self.walk(grown, self._operands(grown.rows, self._budget))
+        through = self.sieve(grown) if self.fit.signature.compact else None
+        return self.walk(grown, self._operands(grown.rows, self._budget), through)
 
-    def walk(self, grown: Tree, packed: Operands | None) -> str:
+    def walk(self, grown: Tree, packed: Operands | None, through: Sieve | None = None) -> str:
         signature, wholes = self.fit.signature, self._wholes
+        if through and signature.compact:
+            with np.errstate(divide="ignore", over="ignore"):
+                reach = 1 / self.queries[:, signature.layout.keys]
+            adding = self.state.values, self.fit.parameters, self.routine(tiles.add_rows)
+            self.sift(grown, through, *adding, reach, sieve.NO_LISTS)
+            return "pruned"
         rows, queries, add = self._tiles(grown.rows, packed)
         skipped = 0 if queries is self.queries else queries.shape[1]
         queries = np.hstack([queries, self.queries]) if skipped else queries
@@ -155,6 +182,24 @@ class TreeWalk(_Summing):
         else:
             self.run(walks.descend, grown._replace(rows=rows), queries, *rest)
         return "moments" if wholes else "pruned"
+
+
+def add_listed(fit: Fit, queries: Queries, sums: Sums, rows: np.ndarray, through: Sieve) -> Queries:
+    """Sum the queries whose shortlists are whole, and return with only the others live."""
+    if (lists := queries.shortlists) is None:
+        return queries
+    whole = lists[queries.live, 0] == through.stamp
+    listed, each = queries.live[whole], lists.shape[1] - 1
+    adding = sums.values, fit.parameters, routine(tiles.add_rows, fit.signature), tiles.TILE
+    step = 1 + 4 * _SLAB_BYTES // (each * rows.strides[0])
+    for some in np.split(listed, range(step, len(listed), step)):
+        members, first = lists[some, 1:].astype(np.int64), np.arange(len(some))
+        counts = (members >= 0).sum(axis=1)
+        # Each query is a bundle, and its rows are a group.
+        nodes = np.column_stack([counts.cumsum() - counts, counts.cumsum(), 0 * first, 0 * first])
+        bundles = np.column_stack([first, first + 1, first, first])
+        walks.scan(rows[members[members >= 0]], nodes, queries.rows, some, bundles, *adding)
+    return replace(queries, live=queries.live[~whole])
 
 
 def _can_deal(fit: Fit) -> bool:

@@ -8,7 +8,7 @@ from dasknw.model import kernels
 from dasknw.model.fit import Fit
 from dasknw.model.metrics import UserMetric
 from dasknw.routes.base import CALL_QUERIES, Workload
-from dasknw.routes.pairwise import functions, neighbors
+from dasknw.routes.pairwise import functions, neighbors, sieve
 from dasknw.simd.lanes import LANES, WIDTH
 
 VECTOR = 0.6 if WIDTH == 8 else 1.0  # the cost of vector arithmetic, beside that with AVX2
@@ -53,8 +53,13 @@ def search(work: Workload, indexed: bool) -> float:
         share, passes = share - density.share(np.maximum(radius - widening, 0)), 4
         ranking = 5000
     growing = 0 if indexed else trees(work)
-    measuring = pairs(work) * min(float(share.mean()), 1) * each
+    measuring = pairs(work) * min(min(float(share.mean()), 1) * each, sifting(fit))
     return passes * (growing + walking(work, indexed) + measuring) + work.queries * ranking
+
+
+def sifting(fit: Fit) -> float:
+    """Return the cost of a pair in a sieve, which takes over from a tree that prunes little."""
+    return 0.1 + 0.02 * fit.layout.axes if sieve.serves(fit) else math.inf
 
 
 def trees(work: Workload) -> float:
@@ -70,7 +75,8 @@ def walking(work: Workload, indexed: bool) -> float:
 def walk(work: Workload, share: np.ndarray, indexed: bool = False) -> float:
     """Return the cost of walking trees and weighing this share of the pairs, for each probe."""
     judging = 0.4 if work.fit.layout.masked and not indexed else 0.2  # its leaves are smaller
-    weighing = pairs(work) * min(float(share.mean()), 1) * (pair(work.fit) + judging)
+    each = min(float(share.mean()), 1) * (pair(work.fit) + judging)
+    weighing = pairs(work) * (min(each, sifting(work.fit)) if work.fit.signature.compact else each)
     # One thread builds an index while the others wait.
     growing = trees(work) * (work.threads if indexed else 1)
     return handling(work, indexed) + growing + walking(work, indexed) + weighing

@@ -14,9 +14,10 @@ import numpy as np
 from dasknw.model.encoder import Queries
 from dasknw.model.fit import Fit
 from dasknw.model.metrics import UserMetric
-from dasknw.routes.pairwise import ranks, tree, walks
+from dasknw.routes.pairwise import ranks, sieve, tree, walks
 from dasknw.routes.pairwise.accumulators import UNSPLIT, InLanes
 from dasknw.routes.pairwise.ranks import BINS, COUNTS, GREATEST, HISTOGRAM, LEAST
+from dasknw.routes.pairwise.sieve import Sieve
 
 _MOST_KEPT = 160  # distances for each query. Counting is quicker for more
 _THINNED_RANK = 32  # of the k-th neighbour, among the thinned rows
@@ -64,6 +65,7 @@ class Histograms:
 
 class _Pass(InLanes):
     state: Nearest | Histograms
+    lists = sieve.NO_LISTS  # that a walk through a sieve may fill
 
     def __init__(self, fit: Fit, queries: Queries) -> None:
         self._prunes = leaf(fit) < UNSPLIT
@@ -71,9 +73,10 @@ class _Pass(InLanes):
 
     def add(self, rows: np.ndarray) -> None:
         if len(rows) and len(self.bundles):
-            self.walk(self.tree(rows, leaf(self.fit)))
+            grown = self.tree(rows, leaf(self.fit))
+            self.walk(grown, self.sieve(grown))
 
-    def walk(self, grown: tree.Tree) -> None:
+    def walk(self, grown: tree.Tree, through: Sieve | None) -> None:
         raise NotImplementedError
 
 
@@ -93,10 +96,13 @@ class _Keeping(_Pass):
         super().add(np.ascontiguousarray(rows[-self._seen % self._step :: self._step]))
         self._seen += len(rows)
 
-    def walk(self, grown: tree.Tree) -> None:
+    def walk(self, grown: tree.Tree, through: Sieve | None) -> None:
+        keeping = self.state.squared, self._parameters, self.routine(ranks.keep_least)
+        if through:
+            self.sift(grown, through, *keeping, np.empty(0), self.lists)
+            return
         judge = self.routine(ranks.judge_least if self._prunes else ranks.judge_nothing)
-        rest = self._parameters, self.routine(ranks.keep_least), judge, 0, True
-        self.run(walks.dive, grown, self.queries, self.state.squared, *rest)
+        self.run(walks.dive, grown, self.queries, *keeping, judge, 0, True)
 
 
 class _Counting(_Pass):
@@ -109,10 +115,14 @@ class _Counting(_Pass):
         self.state = Histograms(np.zeros((len(queries.rows), HISTOGRAM)))
         self.state.values[:, LEAST:GREATEST] = np.inf
 
-    def walk(self, grown: tree.Tree) -> None:
+    def walk(self, grown: tree.Tree, through: Sieve | None) -> None:
+        counting = self.state.values, self.fit.parameters, self.routine(ranks.count_rows)
+        if through:
+            stop = self.queries[:, self.fit.layout.keys + 1].copy()
+            self.sift(grown, through, *counting, stop, self.lists)
+            return
         judge = self.routine(ranks.judge_counts if self._prunes else ranks.judge_nothing)
-        rest = self.fit.parameters, self.routine(ranks.count_rows), judge, 0, False
-        self.run(walks.dive, grown, self.queries, self.state.values, *rest)
+        self.run(walks.dive, grown, self.queries, *counting, judge, 0, False)
 
 
 class _Bracket(NamedTuple):
@@ -154,7 +164,8 @@ class Search:
         start, stop = self.bracket.start, self.bracket.stop
         floats = stop.view(np.int64) - start.view(np.int64)
         span = np.searchsorted(1 << np.arange(_BIN_BITS, 63), floats).astype(np.int64)
-        return _Counting(self.fit, asked.within(np.column_stack([start, stop, span.view(float)])))
+        rows = np.column_stack([asked.rows, start, stop, span.view(float)])
+        return _Counting(self.fit, replace(asked, rows=rows))
 
     def after(self, state: Nearest | Histograms) -> "Search":
         """Return the search as it stands once a pass has met all the rows."""
@@ -229,11 +240,24 @@ def _aimed(bracket: _Bracket) -> _Bracket:
     return bracket._replace(start=np.where(bracket.stop == np.inf, 0, bracket.start))
 
 
-def windows(fit: Fit, queries: Queries, grown: tree.Tree, thinned: tree.Tree) -> np.ndarray:
-    """Make every pass at once, on trees that hold all the rows and the thinned ones."""
-    search = Search.begun(fit, queries)
+def windows(
+    fit: Fit, queries: Queries, grown: tree.Tree, thinned: tree.Tree, through: Sieve | None
+) -> np.ndarray:
+    """Make every pass at once, on trees that hold all the rows and the thinned ones.
+
+    If one pass through a sieve is enough, each window is followed by its shortlist.
+    """
+    search, listing = Search.begun(fit, queries), through and thinning(fit) == 1
+    lists = (
+        sieve.shortlists(fit, len(queries.rows)) if listing else np.empty((len(queries.rows), 0))
+    )
     while not search.done:
         making = search.accumulator()
-        making.walk(grown if search.passes else thinned)
+        rows = grown if search.passes else thinned
+        if listing:
+            making.lists = lists[queries.live]
+        making.walk(rows, through if rows is grown else None)
+        if listing:
+            lists[queries.live] = making.lists
         search = search.after(making.state)
-    return search.windows
+    return np.hstack([search.windows, lists])

@@ -28,6 +28,7 @@ from dasknw.simd.lanes import (
     loop,
 )
 
+SINGLE_ROWS = 12  # whose sums in float32 fill the registers
 _RUN = 32  # products added in float32 before their sum moves to float64
 
 
@@ -65,17 +66,23 @@ def operands(fit: Fit, rows: np.ndarray, queries: np.ndarray, budget: float) -> 
     for single in (True, False) if axes > 4 else (False,):
         if _precise(fit, most, q_most, budget, single):
             packed = _points(fit, rows, centre, single, keys)
-            most = _longest(packed[:, _words(axes, single)])
+            most = _longest(packed[:, point_words(axes, single)])
             if _precise(fit, most, q_most, budget, single):
                 return Operands(packed, single, centre, most, budget)
     return None
 
 
 def _points(fit: Fit, rows: np.ndarray, centre: np.ndarray, single: bool, rest: int) -> np.ndarray:
+    return points(rows, centre, math.sqrt(LOG2_E) / fit.widths, single, rest)
+
+
+def points(
+    rows: np.ndarray, centre: np.ndarray, scale: np.ndarray, single: bool, rest: int
+) -> np.ndarray:
     """Return each centred and scaled point, its term, and its columns from `rest` on."""
-    words = _words(len(centre), single)
+    words = point_words(len(centre), single)
     packed = np.empty((len(rows), words + 1 + rows.shape[1] - rest))
-    _pack(np.ascontiguousarray(rows), centre, math.sqrt(LOG2_E) / fit.widths, words, single, packed)
+    _pack(np.ascontiguousarray(rows), centre, scale, words, single, packed)
     return packed
 
 
@@ -111,8 +118,15 @@ def _precise(fit: Fit, x_most: float, q_most: float, budget: float, single: bool
     return error <= allowed
 
 
-def _words(axes: int, single: bool) -> int:
+def point_words(axes: int, single: bool) -> int:
     return (axes + 1) // 2 if single else axes
+
+
+def add_dots(query: Memory, records: list[Memory], dots: list[Variable], axes: range) -> None:
+    """Add each row's product with the queries along these axes, in the queries' precision."""
+    with loop(axes.start, axes.stop) as axis:
+        for record, dot in zip(records, dots, strict=True):
+            dot.lanes = query[axis].fma(Memory(record.pointer, query.element).each(axis), dot.lanes)
 
 
 def add_rows(
@@ -124,8 +138,8 @@ def add_rows(
     sums: Memory,
     parameters: Memory,
 ) -> None:
-    axes, element = signature.layout.axes, SINGLE if single else DOUBLE
-    words = _words(axes, single)
+    axes = signature.layout.axes
+    words = point_words(axes, single)
     width = words + 1 + len(signature.layout.channels)
     query = columns
     if single:
@@ -134,7 +148,7 @@ def add_rows(
             query[axis] = columns[axis].converted(SINGLE)
     exponents, top = Memory.scratch(TILE * LANES, zeroed=False), Variable(constant(-math.inf))
     run = _RUN if single else axes
-    at_once = 12 if single or WIDTH == LANES else 6  # as many rows as fill the registers
+    at_once = SINGLE_ROWS if single or WIDTH == LANES else SINGLE_ROWS // 2
     for block in blocks(count, at_once):
         records = [rows + row * width for row in block]
         for start in range(0, axes, run):
@@ -143,11 +157,7 @@ def add_rows(
                 for row, record in zip(block, records, strict=True)
             ]
             dots = [Variable(constant(0, element=SINGLE) if single else first) for first in starts]
-            with loop(start, min(start + run, axes)) as axis:
-                for record, dot in zip(records, dots, strict=True):
-                    dot.lanes = query[axis].fma(
-                        Memory(record.pointer, element).each(axis), dot.lanes
-                    )
+            add_dots(query, records, dots, range(start, min(start + run, axes)))
             for row, first, dot in zip(block, starts, dots, strict=True):
                 exponents[row] = first + dot.lanes.converted(DOUBLE) if single else dot.lanes
         highest = exponents[block[0]]

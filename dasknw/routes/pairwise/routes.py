@@ -11,11 +11,12 @@ from dasknw.model.fit import Fit
 from dasknw.model.sums import Sums
 from dasknw.routes.base import Accumulator, IndexRoute, PairRoute, Route, Workload
 from dasknw.routes.distinct import merge_identical
-from dasknw.routes.pairwise import costs, equivalents, neighbors, products, tree
+from dasknw.routes.pairwise import costs, equivalents, neighbors, products, sieve, tree
 from dasknw.routes.pairwise.accumulators import (
     FEW_QUERIES,
     Scan,
     TreeWalk,
+    add_listed,
     leaf_size,
     products_budget,
 )
@@ -24,6 +25,7 @@ from dasknw.simd.lanes import LANES
 
 _APART = 50  # rows for each neighbour of any query, beyond which their searches share little
 _SMALL_SLABS = 8192  # queries in a block, below which its slabs may hold only a few bundles
+_SIFTED_SLAB = 512  # queries, which share one reading of all the rows from memory
 _EDGE_LEAVES = 8  # that a query opens, however narrow its window
 
 
@@ -101,13 +103,21 @@ class Pruned(PairRoute):
         # A masked box is never taken whole, so windows that hold many rows need large leaves.
         leaf = int(np.clip(work.fit.layout.masked * reached / 100, least, 8 * least))
         met = max(_APART * work.fit.neighbors, int(reached) + _EDGE_LEAVES * leaf)
-        return indexed(work.fit, cost, index_bytes=size, budget=budget, leaf=leaf, met=met)
+        route = indexed(work.fit, cost, index_bytes=size, budget=budget, leaf=leaf, met=met)
+        if sieve.serves(work.fit):
+            return replace(route, most_slabs=max(2 * work.threads, work.queries / _SIFTED_SLAB))
+        return route
 
     @classmethod
     def _index_bytes(cls, work: Workload) -> float:
         """Count the rows, unsorted, sorted and prepared, their order and codes, and the nodes."""
         layout = work.fit.layout
-        copies = 2 + 3 * cls.wholes + 2 * products.serves(work.fit.signature)
+        copies = (
+            2
+            + 3 * cls.wholes
+            + 2 * products.serves(work.fit.signature)
+            + sieve.serves(work.fit) / 2
+        )
         return work.rows * 8 * (copies * layout.width + 3 + layout.boxed / 4)
 
     @classmethod
@@ -146,6 +156,7 @@ class _Trees(NamedTuple):
     grown: Tree
     thinned: Tree  # from which the search for neighbours starts
     packed: products.Operands | None
+    through: sieve.Sieve | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,7 +182,8 @@ class _IndexedPruned(IndexRoute):
         packed = None
         if self.budget and len(rows):
             packed = products.operands(fit, grown.rows, rows[:: 1 + len(rows) // 4096], self.budget)
-        return _Trees(grown, thinned if step > 1 else grown, packed)
+        through = sieve.over(fit, grown)
+        return _Trees(grown, thinned if step > 1 else grown, packed, through)
 
     def arranged(self, queries: Queries) -> Queries:
         fit, live = self.fit, queries.live
@@ -183,11 +195,14 @@ class _IndexedPruned(IndexRoute):
 
     def windows(self, index: list[_Trees], queries: Queries) -> np.ndarray:
         [trees] = index
-        return neighbors.windows(self.fit, queries, trees.grown, trees.thinned)
+        return neighbors.windows(self.fit, queries, trees.grown, trees.thinned, trees.through)
 
     def sums(self, index: list[_Trees], queries: Queries) -> Sums:
         [trees], start = index, Sums.empty(self.fit.signature, len(queries.rows))
-        ran = TreeWalk(self.fit, queries, start, self.wholes).walk(trees.grown, trees.packed)
+        if trees.through and self.fit.signature.compact:
+            queries = add_listed(self.fit, queries, start, trees.grown.rows, trees.through)
+        walk = TreeWalk(self.fit, queries, start, self.wholes)
+        ran = walk.walk(trees.grown, trees.packed, trees.through)
         return replace(start, routes=frozenset([ran]))
 
 

@@ -54,7 +54,7 @@ def load(table: np.ndarray, order: np.ndarray, first: int, end: int, lanes: np.n
 
 
 @inlined
-def _save(table: np.ndarray, order: np.ndarray, first: int, end: int, lanes: np.ndarray) -> None:
+def save(table: np.ndarray, order: np.ndarray, first: int, end: int, lanes: np.ndarray) -> None:
     for lane in range(end - first):
         for column in range(len(lanes)):
             table[order[first + lane], column] = lanes[column, lane]
@@ -94,7 +94,7 @@ def scan(
                         at(lanes),
                         at(parameters),
                     )
-                _save(sums, order, first, end, lanes)
+                save(sums, order, first, end, lanes)
                 if faults:
                     return faults
         first_bundle = end_bundle
@@ -102,7 +102,7 @@ def scan(
 
 
 @inlined
-def _sink(keys: np.ndarray, items: np.ndarray, size: int, key: float, item: int) -> None:
+def sink(keys: np.ndarray, items: np.ndarray, size: int, key: float, item: int) -> None:
     """Replace the top of a heap whose greatest key is first."""
     place = 0
     while 2 * place + 1 < size:
@@ -160,7 +160,7 @@ def descend(
         while size:
             node, verdict = waiting[0], urgency[0]
             size -= 1
-            _sink(urgency, waiting, size, urgency[size], waiting[size])
+            sink(urgency, waiting, size, urgency[size], waiting[size])
             start, stop, left = nodes[node, START], nodes[node, STOP], nodes[node, LEFT]
             if verdict == WHOLE and nodes[node, EQUIVALENTS]:
                 start, stop = nodes[node, EQUIVALENTS], nodes[node, EQUIVALENTS] + equivalents
@@ -180,7 +180,7 @@ def descend(
                 count = min(TILE, stop - row)
                 if _call_tile(visit, at(rows, row), count, bundle_at, lanes_at, settings):
                     return 1.0
-        _save(state, order, first, end, lanes)
+        save(state, order, first, end, lanes)
     return 0.0
 
 
@@ -234,5 +234,5 @@ def dive(
                 start += TILE
                 if learns and start < stop:
                     verdict = _call_judge(judge, at(boxes, np.int64(node)), *known)
-        _save(state, order, first, end, lanes)
+        save(state, order, first, end, lanes)
     return 0.0

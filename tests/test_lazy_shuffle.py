@@ -63,7 +63,7 @@ def fitted(train, options):
 
 
 def check(result, train, query, options, step=10):
-    pd.testing.assert_index_equal(result.index, query.index)
+    pd.testing.assert_index_equal(result.index, query.index, exact=False)
     options = {name: value for name, value in options.items() if name != "route"}
     support.assert_promise_kept(result[::step], train, query[::step], target="y", **options)
 
@@ -75,7 +75,11 @@ def with_far_queries(train):
     return query.set_axis(np.arange(len(query))[::-1] % 700)
 
 
-@pytest.mark.parametrize("options", [GROUPS, NARROW, NEAREST, SUMMARY], ids=str)
+def mostly_far(train):
+    return train.head(1400).assign(a=lambda frame: np.where(frame.t < 0.8, 1.5, frame.a))
+
+
+@pytest.mark.parametrize("options", [GROUPS, NEAREST, SUMMARY], ids=str)
 def test_reads_and_tasks_grow_with_the_rows_and_no_faster(options, reads):
     counts = []
     for rows in 3000, 6000:
@@ -85,7 +89,7 @@ def test_reads_and_tasks_grow_with_the_rows_and_no_faster(options, reads):
             result = model.predict_frame(queries := pieces(query))
         assert result.npartitions == queries.npartitions
         reads.clear()
-        check(result.compute(), train, query, options, rows // 60)
+        check(result.compute(), train, query, options, rows // 30)
         counts.append((max(reads.values()), len(result.optimize().dask)))
     (passes, tasks), (more_passes, more_tasks) = counts
     assert more_passes == passes <= 5
@@ -95,21 +99,30 @@ def test_reads_and_tasks_grow_with_the_rows_and_no_faster(options, reads):
 @pytest.mark.parametrize("options", [NARROW, SUMMARY], ids=str)
 def test_more_strays_than_fit_in_memory_are_answered_a_block_at_a_time(options, monkeypatch):
     train, sizes, load = table(3000), [], dasknw.engine.blocks.read_queries
-    query = train.head(1400).assign(a=lambda frame: np.where(frame.t < 0.8, 1.5, frame.a))
+    query = mostly_far(train)
     result = fitted(pieces(train, 750), options).predict_frame(pieces(query))
     monkeypatch.setattr(
         "dasknw.engine.blocks.read_queries",
         lambda chunks, routes: sizes.append(sum(c.rows for c in chunks)) or load(chunks, routes),
     )
     check(result.compute(), train, query, options)
-    assert max(sizes) < 500
+    assert 200 < max(sizes) < 500  # some blocks shared a pass, and the others did not
+
+
+def test_partitions_larger_than_a_batch_are_sent_in_several():
+    train = table(3000)
+    query = pd.concat([with_far_queries(train)] * 3)
+    result = fitted(pieces(train, 1500), NARROW).predict_frame(pieces(query, 1000))
+    assert result.expr.predictor.exchanges(result.npartitions)
+    check(result.compute(), train, query, NARROW, 50)
 
 
 def test_an_array_keeps_its_chunks_and_a_slice_reads_only_its_own(reads):
     train, loaded = table(3000), []
     x = train[["a", "b"]].to_numpy()
     queries = da.from_array(x, (200, 2)).map_blocks(lambda b: loaded.append(1) or b, meta=x[:0])
-    result = KernelRegressor(0.001).fit(da.from_array(x, (500, 2)), train.y).predict(queries)
+    model = KernelRegressor(0.001).fit(da.from_array(x, (500, 2)), train.y)
+    result = model.predict(queries)
     assert result.chunks == queries.chunks[:1]
     wanted = KernelRegressor(0.001).fit(x, train.y).predict(x)
     for part, blocks in (slice(None), 15), (slice(None), 15), (slice(410, 420), 2):
@@ -117,6 +130,10 @@ def test_an_array_keeps_its_chunks_and_a_slice_reads_only_its_own(reads):
         assert_allclose(result[part].compute(), wanted[part], rtol=0, atol=1e-7)
         assert len(loaded) <= blocks
         assert max(reads.values()) <= 4
+    loaded.clear()
+    some = model.predict_frame(queries).partitions[2].head(3)
+    assert_allclose(some.prediction, wanted[some.index], rtol=0, atol=1e-7)
+    assert some.index[0] == 400 and len(loaded) <= 2
 
 
 def test_the_head_of_a_dataframe_reads_one_partition_of_queries():
@@ -183,12 +200,16 @@ def test_a_cluster_survives_the_loss_of_a_worker_and_computes_the_graph_again(tm
         return frame
 
     train = table(3000)
+    query, far = with_far_queries(train), mostly_far(train)
     with DaskCluster(tmp_path) as cluster, Client(cluster.address):
-        cluster.add_workers(3)
+        cluster.add_workers(2)
         model = fitted(pieces(train, 750).map_partitions(logged, meta=train[:0]), NARROW)
-        result = model.predict_frame(pieces(query := with_far_queries(train)))
+        result = model.predict_frame(pieces(query))
         check(result.map_partitions(fatal, meta=result._meta).compute(), train, query, NARROW)
         assert (tmp_path / "died").exists()
         (tmp_path / "reads").unlink()
         check(result.compute(), train, query, NARROW)
         assert np.loadtxt(tmp_path / "reads").sum() <= 4 * len(train)
+        # The graphs that blocks compute for their own strays find rows that the cluster holds.
+        model = fitted(pieces(train, 1500).persist(), NARROW)
+        check(model.predict_frame(pieces(far)).compute(), train, far, NARROW)

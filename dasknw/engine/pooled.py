@@ -13,7 +13,7 @@ from dasknw.engine.blocks import Sink, count_tasks, read_queries, staged
 from dasknw.engine.graph import Graph
 from dasknw.engine.plan import Plan
 from dasknw.engine.stages import Drafts, Recompute, stages_of
-from dasknw.engine.strays import Asked, Shard, Tally, finishing, sorted_out
+from dasknw.engine.strays import Shard, Tally, finishing, sorted_out
 from dasknw.executors.base import Executor, Ref
 from dasknw.model.columns import concatenated
 from dasknw.model.encoder import Queries
@@ -38,18 +38,19 @@ def can_pool(plan: Plan, blocks: int) -> bool:
 
 
 def submit_pooled(
-    plan: Plan, sink: Sink, executor: Executor, blocks: int, asked: Asked
+    plan: Plan, sink: Sink, executor: Executor, asked: Sequence[Ref]
 ) -> Iterator[Ref]:
     """Submit a draft of every block. Then finish one at a time, and yield its `Outcome`."""
     graph, senders, built = Graph(plan, executor), [], None
-    for block in range(blocks):
-        # The first block builds all that the others use. Until then they stay on disk.
-        sent = asked(block, built)
+    blocks = len(asked)
+    for block, chunks in enumerate(asked):
+        # The first block builds all that the others use. They are not loaded until then.
+        sent = graph.submit(lambda chunks, _: chunks, chunks, built)
         done = staged(graph, (), sent, stages_of(plan)[:-1])
         senders.append((graph.routes, blocks, block, sent, done.queries, done.drafts))
         built = built or graph.submit(len, done.drafts)
     back = executor.shuffle(_send, senders, 2 * blocks, "Finishing")
-    return finishing(graph, back, blocks, asked, sink)
+    return finishing(graph, back, asked, sink)
 
 
 def count_pooled(plan: Plan) -> int:
@@ -73,4 +74,4 @@ def _send(
     read = {} if sure.all() else concatenated(read_queries(chunks, routes))
     sent, strays = sorted_out(asked, read, result, sure, blocks)
     ran = frozenset().union(*(draft.routes for draft in drafts.each))
-    return {at: [shard] for at, shard in sent.items()}, Tally(strays, ran, 0, drafts.files_read)
+    return sent, Tally(strays, ran, 0, drafts.files_read)

@@ -11,7 +11,6 @@ from dasknw.engine.plan import Plan, make_plan
 from dasknw.engine.pooled import can_pool, submit_pooled
 from dasknw.engine.run import Run
 from dasknw.engine.shuffle import submit_shuffled
-from dasknw.engine.strays import Asked
 from dasknw.executors.base import Executor, Ref
 from dasknw.model.results import Result
 from dasknw.options import Regression
@@ -42,20 +41,19 @@ def submit_exchanged(
     plan: Plan,
     sink: Sink,
     executor: Executor,
-    blocks: int,
-    asked: Asked,
+    asked: Sequence[Ref],
     meter: Meter | None = None,
 ) -> Iterator[Ref]:
-    """Yield the `Outcome` of each of the blocks that `asked` gives."""
+    """Yield the `Outcome` of each block. `asked` refers to their chunks."""
     if plan.partitioning:
-        return submit_shuffled(plan, sink, executor, blocks, asked, meter)
-    return submit_pooled(plan, sink, executor, blocks, asked)
+        return submit_shuffled(plan, sink, executor, asked, meter)
+    return submit_pooled(plan, sink, executor, asked)
 
 
 def _exchanged(plan: Plan, sink: Sink, fetch: bool, meter: Meter | None) -> list[Outcome]:
-    executor, count = plan.run.executor, len(plan.blocks)
+    executor = plan.run.executor
     sent = [plan.queries.send(chunks, executor) for chunks in plan.blocks]
-    refs = submit_exchanged(plan, sink, executor, count, lambda block, _: sent[block], meter)
+    refs = submit_exchanged(plan, sink, executor, sent, meter)
     return list(streamed(executor, refs, 4 * executor.threads, fetch))
 
 

@@ -21,8 +21,8 @@ from dasknw.engine.blocks import Sink, delivered, keep
 from dasknw.engine.graph import Graph
 from dasknw.engine.plan import Plan, plan_for
 from dasknw.engine.run import Run
-from dasknw.engine.strays import Asked, Shard, Tally, finishing, sorted_out
-from dasknw.engine.tasks import READ_ROWS, chunks_for, cut, reading_tasks
+from dasknw.engine.strays import Shard, Tally, finishing, sorted_out
+from dasknw.engine.tasks import READ_ROWS, batches, chunks_for, cut, reading_tasks
 from dasknw.executors.base import Executor, Ref
 from dasknw.executors.spill import Exchange
 from dasknw.model.columns import Columns, concatenated, take
@@ -49,6 +49,7 @@ class _Job:
     model: Model
     fits: list[Fit]
     blocks: int
+    batch: int  # rows that are sent at once, since a Dask partition may have any number
     memory: int  # for the job of one partition, beside its rows and queries
 
     def names(self, block: int) -> list[str]:
@@ -58,7 +59,7 @@ class _Job:
 
 
 def submit_shuffled(
-    plan: Plan, sink: Sink, executor: Executor, blocks: int, asked: Asked, meter: Meter | None
+    plan: Plan, sink: Sink, executor: Executor, asked: Sequence[Ref], meter: Meter | None
 ) -> Iterator[Ref]:
     """Submit both shuffles. Then finish one block at a time, and yield its `Outcome`."""
     plan = replace(plan, routes=list(map(_measuring, plan.routes)))
@@ -73,23 +74,24 @@ def submit_shuffled(
             meter.task_sizes = {**meter.task_sizes, **sizes}
 
     expect(Sampling=sum(reading_tasks(each, executor) for each in (source, plan.queries)))
-    job = executor.share(_Job(plan.run.model, fits, blocks, executor.memory // 3))
-    tree = _submit_partitions(plan, executor, job, blocks, asked)
+    blocks, batch = len(asked), max(plan.block_room, plan.partitioning.capacity)
+    job = executor.share(_Job(plan.run.model, fits, blocks, batch, executor.memory // 3))
+    tree = _submit_partitions(plan, executor, job, asked)
     # With one for each block too, a solver's queries fit in memory, however many those are.
     solvers = max(plan.partitioning.partitions(source.rows, 0), blocks)
     if executor.eager:
         [solvers] = executor.gather([executor.submit(len, tree)])
     expect(Shuffling=len(shares) + blocks, Solving=solvers, Ordering=blocks)
     senders = [(job, tree, solvers, _ROWS, source.send(share, executor)) for share in shares]
-    senders += [(job, tree, solvers, block, asked(block, tree)) for block in range(blocks)]
+    senders += [(job, tree, solvers, block, chunks) for block, chunks in enumerate(asked)]
     together = executor.shuffle(_send, senders, solvers, "Shuffling")
     calls = [(job, tree, together, solver) for solver in range(solvers)]
     back = executor.shuffle(_solve, calls, 2 * blocks, "Solving")
     # Nothing holds `together` from here on, so the rows leave the disk once they have been used.
-    return finishing(Graph(plan, executor), back, blocks, asked, sink)
+    return finishing(Graph(plan, executor), back, asked, sink)
 
 
-def _submit_partitions(plan: Plan, executor: Executor, job: Ref, blocks: int, asked: Asked) -> Ref:
+def _submit_partitions(plan: Plan, executor: Executor, job: Ref, asked: Sequence[Ref]) -> Ref:
     assert plan.partitioning
     step = math.ceil(plan.partitioning.capacity / _SAMPLED)
 
@@ -102,8 +104,8 @@ def _submit_partitions(plan: Plan, executor: Executor, job: Ref, blocks: int, as
         refs = (executor.submit(_sample, job, s, step, seed, stage="Sampling") for seed, s in each)
         return executor.reduce(operator.add, refs)
 
-    precut, whole = plan.queries.one_chunk_per_task, (asked(at, None) for at in range(blocks))
-    samples = sampled(shares(plan.run.source)), sampled(whole if precut else shares(plan.queries))
+    queries = iter(asked) if plan.queries.one_chunk_per_task else shares(plan.queries)
+    samples = sampled(shares(plan.run.source)), sampled(queries)
     return executor.submit(_grown, job, *samples, step, plan.partitioning)
 
 
@@ -124,20 +126,25 @@ def _grown(job: _Job, rows: list, queries: list, step: int, planned: Partitionin
 
 def _send(
     job: _Job, tree: Partitions, solvers: int, block: int, chunks: Sequence[Chunk]
-) -> tuple[dict[int, dict[int, Shard]], frozenset[str]]:
-    """Return each solver's shards, by partition, and the files of any training rows."""
-    rows, sent = block == _ROWS, defaultdict[int, dict[int, Shard]](dict)
+) -> tuple[Iterator[dict[int, dict[int, Shard]]], frozenset[str]]:
+    """Yield each solver's shards, by partition, and note the files of any training rows."""
+    rows, start = block == _ROWS, 0
+
+    def addressed(pieces: list[Columns]) -> dict[int, dict[int, Shard]]:
+        nonlocal start
+        columns, sent = concatenated(pieces), defaultdict[int, dict[int, Shard]](dict)
+        pieces.clear()
+        where, live = points(job.fits[0], [columns])
+        for number, own in (tree.of_rows(where, live) if rows else tree.of_queries(where)).items():
+            positions = (start + own[: 0 if rows else None]).astype(np.int32)
+            sent[number * solvers // len(tree)][number] = Shard(
+                block, positions, take(columns, own)
+            )
+        start += where.shape[1]
+        return sent
+
     files = frozenset(chunk.origin for chunk in chunks if rows)
-    pieces = [piece for chunk in chunks for piece in chunk.read(job.names(block), READ_ROWS)]
-    if not pieces:
-        return sent, files
-    columns = concatenated(pieces)
-    del pieces
-    where, live = points(job.fits[0], [columns])
-    for number, own in (tree.of_rows(where, live) if rows else tree.of_queries(where)).items():
-        shard = Shard(block, own[: 0 if rows else None].astype(np.int32), take(columns, own))
-        sent[number * solvers // len(tree)][number] = shard
-    return sent, files
+    return map(addressed, batches(chunks, job.names(block), job.batch)), files
 
 
 def _solve(
@@ -151,14 +158,14 @@ def _solve(
     for number in sorted(partitions):
         shards, tally = _solved(job, tree, number, partitions.pop(number))
         tallies.append(tally)
-        for address, shard in shards.items():
-            sent[address].append(shard)
+        for address, some in shards.items():
+            sent[address] += some
     return sent, Tally.of(tallies)
 
 
 def _solved(
     job: _Job, tree: Partitions, number: int, shards: list[Shard]
-) -> tuple[dict[int, Shard], Tally]:
+) -> tuple[dict[int, list[Shard]], Tally]:
     """It empties `shards`, whose memory the job will need."""
     asked = [shard for shard in shards if shard.block != _ROWS]
     if not asked:

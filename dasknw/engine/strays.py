@@ -6,8 +6,8 @@ holds the results of block b, and whose partition `blocks + b` holds its strays.
 
 import math
 import operator
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -27,9 +27,6 @@ from dasknw.model.fit import Fit
 from dasknw.model.results import Result
 from dasknw.sources.base import Chunk, PrecutSource
 from dasknw.sources.memory import MemorySource
-
-# Takes a block's number, and a result before which its chunks will be of no use. Returns those.
-Asked = Callable[[int, Ref], Ref]
 
 
 class Shard(NamedTuple):
@@ -60,29 +57,28 @@ class Tally(NamedTuple):
 
 def sorted_out(
     asked: Sequence[Shard], queries: Columns, result: Result, sure: np.ndarray, blocks: int
-) -> tuple[dict[int, Shard], Counter[int]]:
+) -> tuple[dict[int, list[Shard]], Counter[int]]:
     """Address the results that are sure, and the other queries. Also count those by block."""
-    sent, strays, end = {}, Counter[int](), 0
+    sent, strays, end = defaultdict[int, list[Shard]](list), Counter[int](), 0
     for block, positions, _ in asked:
         start, end = end, end + len(positions)
-        if sure[start:end].all():
-            if start < end:
-                sent[block] = Shard(block, positions, {n: v[start:end] for n, v in result.items()})
-            continue
         if len(own := np.flatnonzero(sure[start:end])):
-            sent[block] = Shard(block, positions[own], take(result, start + own))
-        own = np.flatnonzero(~sure[start:end])
-        sent[blocks + block] = Shard(block, positions[own], take(queries, start + own))
-        strays[block] = len(own)
+            # Gathering would copy for nothing in the usual case, in which all are sure.
+            at = slice(start, end) if len(own) == len(positions) else start + own
+            found = {name: values[at] for name, values in result.items()}
+            sent[block].append(Shard(block, positions[own], found))
+        if len(own := np.flatnonzero(~sure[start:end])):
+            sent[blocks + block].append(Shard(block, positions[own], take(queries, start + own)))
+            strays[block] += len(own)
     return sent, strays
 
 
-def finishing(graph: Graph, back: Ref, blocks: int, asked: Asked, sink: Sink) -> Iterator[Ref]:
+def finishing(graph: Graph, back: Ref, asked: Sequence[Ref], sink: Sink) -> Iterator[Ref]:
     """Yield the `Outcome` of each block. Senders to `back` give lists of shards, and a `Tally`."""
     tally = graph.submit(_tally, back)
     way = _counted if graph.executor.eager else _uncounted
-    for block, late in enumerate(way(graph, back, blocks, tally)):
-        known = sink, block, asked(block, late), back, late, None if block else tally
+    for block, late in enumerate(way(graph, back, len(asked), tally)):
+        known = sink, block, asked[block], back, late, None if block else tally
         yield graph.submit(_finish, *known, stage="Ordering")
 
 

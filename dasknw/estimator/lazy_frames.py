@@ -15,9 +15,11 @@ from dask.dataframe.dask_expr._expr import (
     Filter,
     MapPartitions,
     Partitions,
+    PartitionsFiltered,
 )
+from dask.task_spec import Task, TaskRef
 
-from dasknw.executors.lazy import Lazy, Node, graph_with
+from dasknw.executors.spill import OnDisk
 from dasknw.sources.pieces import Piece
 
 
@@ -64,6 +66,23 @@ class PredictTasks(Results):
         return self.predictor.graph(chunks, self.__dask_keys__(), self.deterministic_token)
 
 
+class ArrayResults(PartitionsFiltered):
+    """Results as a dataframe, for queries in an array."""
+
+    _parameters = ["predictor", "_partitions"]  # noqa: RUF012
+
+    @cached_property
+    def _meta(self) -> pd.DataFrame:
+        return self.predictor.form.build(self.predictor.form.shown.empty(), None)
+
+    def _divisions(self) -> tuple:
+        return (None,) * (len(self.predictor.queries.partitions) + 1)
+
+    def _layer(self) -> dict:
+        chunks = [self.predictor.queries.partitions[at] for at in self._partitions]
+        return self.predictor.graph(chunks, self.__dask_keys__(), self.deterministic_token)
+
+
 class Late(Blockwise):
     """Marks a frame that has no partition until all the queries have been read.
 
@@ -107,10 +126,15 @@ class Parked(Expr):
         return None
 
     def _layer(self) -> dict:
-        own, awaited = ([Node(key, {}) for key in each.__dask_keys__()] for each in self.operands)
-        unparked = Lazy(token=self.deterministic_token).parked(own)
-        nodes = map(unparked, range(self.npartitions), awaited)
-        return graph_with(dict(zip(self.__dask_keys__(), nodes, strict=True)), _itself)
+        tasks, each = [], (frame.__dask_keys__() for frame in (self, *self.operands))
+        for at, (key, own, awaited) in enumerate(zip(*each, strict=True)):
+            held = Task((f"parking-{self.deterministic_token}", at), OnDisk, TaskRef(own))
+            tasks += [held, Task(key, _loaded, held.ref(), TaskRef(awaited))]
+        return {task.key: task for task in tasks}
+
+
+def _loaded(held: OnDisk, _: Any) -> Any:
+    return held.load()
 
 
 def _predictions(frame: Expr) -> set[str]:

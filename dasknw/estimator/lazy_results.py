@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, cast
 
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.task_spec import Task, TaskRef
 from dask.tokenize import tokenize
 from dask.typing import Key
 
@@ -15,13 +16,13 @@ from dasknw.engine.plan import Plan, make_plan
 from dasknw.engine.run import Run
 from dasknw.engine.scoring import exchanges, submit_exchanged
 from dasknw.estimator.answers import Form, ResultFrame
-from dasknw.executors.lazy import Lazy, graph_with
+from dasknw.executors.lazy import Lazy, graph_of
 from dasknw.model.fitted import Model
 from dasknw.model.results import Result
 from dasknw.options import Regression
 from dasknw.sources.arrays import Picks
 from dasknw.sources.base import Source
-from dasknw.sources.collections import CollectionSource, LabelledChunk, PartitionChunk
+from dasknw.sources.collections import CollectionSource, ParkedChunk, PartitionChunk
 from dasknw.sources.pieces import is_array, pieces_of
 
 
@@ -45,11 +46,13 @@ class Predictor:
         """Return a graph with each chunk's result under its key, and `token` in the other keys."""
         sink, lazy = partial(_build, self.form), cast(Lazy, self.plan.run.executor).named(token)
         if self.exchanges(len(chunks)):
-            loaded = [lazy.submit(_labelled, self.queries.send([each], lazy)) for each in chunks]
-            refs = submit_exchanged(self.plan, sink, lazy, len(chunks), lazy.parked(loaded))
+            loaded = [lazy.submit(_parked, self.queries.send([each], lazy)) for each in chunks]
+            refs = submit_exchanged(self.plan, sink, lazy, loaded)
         else:
             refs = submit_blocks(self.plan, sink, lazy, [(chunk,) for chunk in chunks])
-        return graph_with(dict(zip(keys, refs, strict=True)), _value)
+        results = dict(zip(keys, refs, strict=True))
+        tasks = {key: Task(key, _value, TaskRef(node.key)) for key, node in results.items()}
+        return graph_of(results.values()) | tasks
 
 
 class _Results(MaterializedLayer):
@@ -72,31 +75,32 @@ def predict_lazily(
 ) -> Any:
     source = CollectionSource.of_queries(collection, picks)
     plan = make_plan(Run(model, rows, Lazy.for_later()), [options], source)
-    if is_array(collection):
-        return _from_graph(collection, Predictor(plan, source, form))
-    from dasknw.estimator.lazy_joins import predict_partitions
+    if not is_array(collection):
+        from dasknw.estimator.lazy_joins import predict_partitions
 
-    return predict_partitions(collection, Predictor(plan, source, form.labelled()))
+        return predict_partitions(collection, Predictor(plan, source, form.labelled()))
+    source = CollectionSource(source.schema, source.chunks_of(*pieces_of([collection])))
+    if not isinstance(form, ResultFrame):
+        return _as_array(Predictor(plan, source, form), collection.chunks[0])
+    from dask.dataframe.dask_expr import new_collection
+
+    from dasknw.estimator.lazy_frames import ArrayResults
+
+    return new_collection(ArrayResults(Predictor(plan, source, form), None))
 
 
-def _from_graph(collection: Any, predictor: Predictor) -> Any:
-    [pieces], form = pieces_of([collection]), predictor.form
-    name, meta = f"predict-{predictor.token}", form.build(form.shown.empty(), None)
-    across = () if isinstance(form, ResultFrame) else meta.shape[1:]
-    keys: list[Key] = [(name, at, *(0 for _ in across)) for at in range(len(pieces))]
-    layer = _Results(predictor, dict(zip(keys, predictor.queries.chunks_of(pieces), strict=True)))
-    graph = HighLevelGraph({name: layer}, {name: set()})
-    if isinstance(form, ResultFrame):
-        import dask.dataframe as dd
-
-        return dd.from_graph(graph, meta, (None,) * (len(keys) + 1), keys, "predict")
+def _as_array(predictor: Predictor, lengths: tuple[float, ...]) -> Any:
     import dask.array as da
 
-    return da.Array(graph, name, (collection.chunks[0], *((size,) for size in across)), meta.dtype)
+    form, name = predictor.form, f"predict-{predictor.token}"
+    meta, chunks = form.build(form.shown.empty(), None), enumerate(predictor.queries.partitions)
+    layer = _Results(predictor, {(name, at, *[0] * (meta.ndim - 1)): c for at, c in chunks})
+    graph = HighLevelGraph({name: layer}, {name: set()})
+    return da.Array(graph, name, (lengths, *((size,) for size in meta.shape[1:])), meta.dtype)
 
 
-def _labelled(chunks: Sequence[PartitionChunk]) -> list[LabelledChunk]:
-    return [chunk.labelled() for chunk in chunks]
+def _parked(chunks: Sequence[PartitionChunk]) -> list[ParkedChunk]:
+    return [chunk.parked() for chunk in chunks]
 
 
 def _value(outcome: Outcome) -> Any:

@@ -16,7 +16,7 @@ from dask.utils import funcname
 
 from dasknw.executors.base import Executor, Ref
 from dasknw.executors.memory import THREAD_BYTES, memory_per_thread
-from dasknw.executors.spill import Exchange, Sender
+from dasknw.executors.spill import Sender
 
 Graph = Mapping[Key, Any]
 
@@ -85,14 +85,6 @@ class Lazy(Executor):
         task = p2p.barrier_task(name, partitions, posts.barrier, name, *notes)
         return Node(task.key, {task.key: task}, sent)
 
-    def parked(self, refs: Sequence[Ref]) -> Callable[[int, Ref], Node]:
-        """Move results to disk. The function reads one back, once some other result is ready.
-
-        Dask would hold them all in memory, from their first use to their last.
-        """
-        exchange = self.shuffle(_park, list(enumerate(refs)), len(refs), "Parking")
-        return lambda number, after: self.submit(_unparked, exchange, number, after)
-
     def gather(self, refs: Sequence[Ref]) -> list[Any]:
         nodes = [ref for ref in refs if isinstance(ref, Node)]
         # One result, because Dask would look for collections and keys inside a list of them.
@@ -108,21 +100,6 @@ class Lazy(Executor):
     def _key(self, name: str) -> str:
         """The same token gives the same keys, so that a graph that is built twice is one graph."""
         return f"{name}-{self._token}-{next(self._count)}"
-
-
-def _park(number: int, value: Any) -> tuple[dict[int, Any], None]:
-    return {number: value}, None
-
-
-def _unparked(exchange: Exchange, number: int, _: Any) -> Any:
-    [value] = exchange.receive(number)
-    return value
-
-
-def graph_with(nodes: Mapping[Key, Node], function: Callable[[Any], Any]) -> dict:
-    """Return a graph that has `function` of each node's result under these keys."""
-    tasks = {key: Task(key, function, TaskRef(node.key)) for key, node in nodes.items()}
-    return graph_of(nodes.values()) | tasks
 
 
 def graph_of(nodes: Iterable[Node]) -> dict:

@@ -14,9 +14,11 @@ from distributed import get_worker
 from distributed.shuffle import _core, _shuffle
 from distributed.shuffle._exceptions import P2POutOfDiskError
 
-from dasknw.executors.spill import Sender, out_of_disk
+from dasknw.errors import InputError
+from dasknw.executors.spill import Sender, in_batches, out_of_disk
 
 _BUFFER_SHARE = 32  # of a worker's memory. Dask's own buffers would fill a small worker
+_MOST_BATCHES = 4096  # of one sender. Dask drops one whose number it has seen
 
 
 class Sent(NamedTuple):
@@ -42,21 +44,29 @@ def barrier_task(name: Any, partitions: int, function: Callable[..., Any], *args
     return _core.P2PBarrierTask(_core.barrier_key(name), function, *args, spec=spec)
 
 
-def send(name: Any, sender: int, function: Sender, *args: Any) -> tuple[int, Any]:
-    shards, note = function(*args)
-    frame, shards, plugin = _frame(shards), {}, _core.get_worker_plugin()
+def send(name: Any, sender: int, function: Sender, *args: Any) -> tuple[set[int], Any]:
+    """Return the note, and the runs of the shuffle that took the shards. It may have restarted."""
+    plugin, runs = _core.get_worker_plugin(), set[int]()
     if limit := get_worker().memory_manager.memory_limit:
         for buffer in plugin.memory_limiter_comms, plugin.memory_limiter_disk:
             buffer.limit = min(buffer.limit, limit // _BUFFER_SHARE)
-    run = _explained(_shuffle.shuffle_transfer, frame, name, sender)
-    del frame
-    pa.default_memory_pool().release_unused()
-    return run, note
+    shards, note = function(*args)
+    frames, number = map(_frame, in_batches(shards)), sender * _MOST_BATCHES
+    del shards
+    for frame in frames:
+        if number == (sender + 1) * _MOST_BATCHES:
+            raise InputError("A partition is too large for these workers. Repartition it.")
+        pa.default_memory_pool().release_unused()  # of what the sender has read
+        runs.add(_explained(_shuffle.shuffle_transfer, frame, name, number))
+        del frame
+        number += 1
+        pa.default_memory_pool().release_unused()
+    return runs or {_explained(_shuffle.shuffle_transfer, _frame({}), name, number)}, note
 
 
-def barrier(name: Any, *sent: tuple[int, Any]) -> Sent:
+def barrier(name: Any, *sent: tuple[set[int], Any]) -> Sent:
     runs, notes = zip(*sent, strict=True)
-    return Sent(name, _explained(_core.p2p_barrier, name, *runs), notes)
+    return Sent(name, _explained(_core.p2p_barrier, name, *set().union(*runs)), notes)
 
 
 def _frame(shards: Any) -> pd.DataFrame:

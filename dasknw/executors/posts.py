@@ -6,16 +6,14 @@ all that they returned to `barrier`, which returns the `Exchange`.
 
 import threading
 from collections import defaultdict
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from distributed import get_worker
 
 from dasknw.executors import p2p
-from dasknw.executors.spill import Exchange, Sender, Spill
+from dasknw.executors.spill import Exchange, Sender, Shards, Spill, in_batches
 
-# One task serves all of a graph's shuffles, so that none must wait for it with its rows in memory.
-KEY = "dasknw-post"
+KEY = "dasknw-post"  # of the one task that serves all of a graph's shuffles
 
 
 def opened() -> Any:
@@ -64,15 +62,16 @@ class _Results:
     """For processes that share nothing. Shards are the results of tasks, and stay in memory."""
 
     def send(self, name: str, sender: int, function: Sender, *args: Any) -> Any:
-        return function(*args)
+        shards, note = function(*args)
+        return list(in_batches(shards)), note
 
-    def barrier(self, name: str, *sent: tuple[Mapping[int, Any], Any]) -> "_Held":
+    def barrier(self, name: str, *sent: tuple[list[Shards], Any]) -> "_Held":
         return _Held(*zip(*sent, strict=True))
 
 
 class _Held(NamedTuple):
-    shards: tuple[Mapping[int, Any], ...]
+    shards: tuple[list[Shards], ...]
     notes: tuple[Any, ...]
 
     def receive(self, partition: int) -> list[Any]:
-        return [shards[partition] for shards in self.shards if partition in shards]
+        return [each[partition] for sent in self.shards for each in sent if partition in each]

@@ -1,6 +1,7 @@
 """Dask arrays and dataframes as a source, with one chunk for each partition."""
 
 import itertools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,6 +14,7 @@ from pandas.util import hash_array
 from dasknw.errors import InputError
 from dasknw.executors.base import Executor, Ref
 from dasknw.executors.lazy import Node
+from dasknw.executors.spill import OnDisk
 from dasknw.model.columns import Column, Columns, arrow, take
 from dasknw.sources.arrays import Picks, take_columns
 from dasknw.sources.base import Chunk, PrecutSource
@@ -24,16 +26,23 @@ ASSUMED_ROWS = 100_000  # of a query partition, whose length only computing it w
 
 
 @dataclass(eq=False, repr=False)
-class LabelledChunk(Chunk):
-    """All that its results need of a partition of queries."""
+class ParkedChunk(Chunk):
+    """All that its results need of a partition of queries, on disk."""
 
-    columns: MemoryChunk
-    labels: pd.Index
+    columns: OnDisk
+    index: OnDisk
     rows: int
     origin: str
 
     def read(self, columns: Sequence[str], rows: int) -> Iterator[Columns]:
-        return self.columns.read(columns, rows)
+        return self.columns.load().read(columns, rows)
+
+    @property
+    def labels(self) -> pd.Index:
+        return self.index.load()
+
+    def __sizeof__(self) -> int:
+        return sys.getsizeof(self.columns) + sys.getsizeof(self.index)
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,11 +78,11 @@ class PartitionChunk(Partition, Chunk):
     def labels(self) -> pd.Index:
         return self._labels(*self.load())
 
-    def labelled(self) -> LabelledChunk:
-        """Load a partition of queries."""
+    def parked(self) -> ParkedChunk:
+        """Compute a partition of queries once, for all the tasks that will read it."""
         labels = self._labels(*(parts := self.load()))
         columns = MemoryChunk(self._columns(parts), len(labels), self.origin)
-        return LabelledChunk(columns, labels, len(labels), self.origin)
+        return ParkedChunk(OnDisk(columns), OnDisk(labels), len(labels), self.origin)
 
     def _labels(self, partition: Any) -> pd.Index:
         """Return a dataframe's own, or else the rows' numbers."""

@@ -122,3 +122,11 @@ def test_a_report_has_the_fit_and_its_tuning_and_replaces_only_a_report(tmp_path
     with pytest.raises(InputError, match="did not write"):
         model.report(tmp_path / "notes.html")
     assert (tmp_path / "notes.html").read_text() == "mine"
+
+
+def test_a_line_that_runs_on_past_its_rows_does_not_set_the_scale():
+    rows = X[["z"]].assign(side=X.z > 0.6)
+    y = np.random.default_rng(1).random(300)
+    model = KernelRegressor(0.3, kernel="triangular", degree=1, by="side").fit(rows, y)
+    low, high = model.plot("z").get_ylim()
+    assert -3 < low < 0.5 < high < 4

@@ -199,6 +199,13 @@ def test_a_small_table_gives_no_row_away(rows):
     assert set(captions(train, bandwidth=5)[1].values()) == {"a typical value"}
 
 
+def test_only_the_value_that_would_single_out_a_row_goes_unsaid():
+    train = pd.DataFrame({"x": np.arange(9), "adults": [1] + [2] * 8, "y": 1.0})
+    train["room"] = ["single"] + ["double"] * 8
+    _, held = captions(train, bandwidth={"x": 5, "adults": 1, "room": 0.1})
+    assert held == {"x": "a typical value", "adults": 2, "room": "double"}
+
+
 def test_rare_labels_and_the_latest_time_are_not_named(job, train):
     names, shops = [f"patient {i}" for i in range(400)], ["Corner"] + ["Mall"] * 199 + ["Web"] * 200
     train.assign(name=names, shop=shops, t=np.arange(400) + 7000).to_parquet(job["train"])

@@ -117,7 +117,7 @@ def curves(top: Axes, fits: Sequence[Slice], ranges: Sequence[Range], across: in
             top.vlines(at, lower, upper, color=colour, alpha=0.3, lw=5)
             marks += top.plot(at, y, "o", color=colour, ms=5)
     if len(fits) == 1:
-        _ignore_flares(top, y, widths)
+        _ignore_flares(top, y, widths, curved)
     if ranges or len(fits) > 1:
         names = [each.name for each in ranges] + [label(f.target, 24) for f in fits if fits[1:]]
         place: dict[str, Any] = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderpad": 0}
@@ -267,11 +267,13 @@ def positions(axis: Axis) -> tuple[np.ndarray, str]:
     return values, name
 
 
-def _ignore_flares(axes: Axes, y: np.ndarray, widths: Sequence[np.ndarray]) -> None:
-    """Where few rows leave a band very wide, let it run off the chart."""
+def _ignore_flares(axes: Axes, y: np.ndarray, widths: Sequence[np.ndarray], curved: bool) -> None:
+    """Where few rows leave a band very wide, let it run off the chart, and its curve too."""
     usual = [np.median(each[np.isfinite(each)]) for each in widths if np.isfinite(each).any()]
     if reach := 2 * max(usual, default=0):
         low, high = axes.get_ylim()
+        unsure = ~(widths[0] <= np.maximum(5 * reach, abs(y - np.nanmedian(y))))
+        y = y[~unsure] if curved and not unsure.all() else y
         reach += (np.nanmax(y) - np.nanmin(y)) / 4
         axes.set_ylim(max(low, np.nanmin(y) - reach), min(high, np.nanmax(y) + reach))
 

@@ -31,11 +31,17 @@ def typical(
     near = np.lexsort([distance, mismatches])[: max(2 * _CROWD, min(rows // 10, 100))]
 
     point: dict[str, Any] = {name: _round(v[near], ticks) for name, (v, ticks) in numeric.items()}
-    alike = (mismatches + sum(v != point[name] for name, (v, _) in numeric.items()) == 0).sum()
+    shared = {name: v == point[name] for name, (v, _) in numeric.items()}
+    shared |= {name: c == c[centre] for name, c in zip(labels, codes, strict=True)}
     point |= {name: column[centre : centre + 1] for name, column in labels.items()}
-    if rows < _CROWD or 0 < alike < _CROWD:
+    if rows < _CROWD:
         return point, set(point)
-    return point, {n for n, c in zip(labels, codes, strict=True) if (c == c[centre]).sum() < _CROWD}
+    private = {name for name in labels if shared[name].sum() < _CROWD}
+    # The rarest values go unsaid, until the rest describe a crowd or nobody.
+    said = sorted(shared.keys() - private, key=lambda name: (shared[name].sum(), name))
+    while said and 0 < np.all([shared[name] for name in said], axis=0).sum() < _CROWD:
+        private.add(said.pop(0))
+    return point, private
 
 
 def commonest(column: pa.Array) -> pa.Array:

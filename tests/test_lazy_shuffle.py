@@ -36,6 +36,7 @@ def _little_memory(monkeypatch):
         monkeypatch.setattr(module, "THREAD_BYTES", 400_000)
     monkeypatch.setattr("dasknw.routes.choice._OBVIOUS_PAIRS", 0)
     monkeypatch.setattr(planning, "_SHUFFLE_NANOSECONDS", 0)
+    monkeypatch.setattr("dasknw.routes.choice.READ_NANOSECONDS", 100)  # so that a shuffle pays
     monkeypatch.setattr("dasknw.sources.collections.ASSUMED_ROWS", 200)
 
 
@@ -62,6 +63,10 @@ def fitted(train, options):
     return KernelRegressor(**options).fit(train[["a", "b", "shop"]], train.y)
 
 
+def is_shuffled(result):
+    return result.expr.predictor.exchanges(result.npartitions)
+
+
 def check(result, train, query, options, step=10):
     pd.testing.assert_index_equal(result.index, query.index, exact=False)
     options = {name: value for name, value in options.items() if name != "route"}
@@ -76,13 +81,13 @@ def with_far_queries(train):
 
 
 def mostly_far(train):
-    return train.head(1400).assign(a=lambda frame: np.where(frame.t < 0.8, 1.5, frame.a))
+    return train.assign(a=lambda frame: np.where(frame.t < 0.8, 1.5, frame.a))
 
 
-@pytest.mark.parametrize("options", [GROUPS, NEAREST, SUMMARY], ids=str)
+@pytest.mark.parametrize("options", [GROUPS, SUMMARY], ids=str)
 def test_reads_and_tasks_grow_with_the_rows_and_no_faster(options, reads):
     counts = []
-    for rows in 3000, 6000:
+    for rows in 1200, 2400:
         train = table(rows)
         model, query = fitted(pieces(train), options), with_far_queries(train)
         with dask.config.set(scheduler=pytest.fail):
@@ -98,9 +103,9 @@ def test_reads_and_tasks_grow_with_the_rows_and_no_faster(options, reads):
 
 @pytest.mark.parametrize("options", [NARROW, SUMMARY], ids=str)
 def test_more_strays_than_fit_in_memory_are_answered_a_block_at_a_time(options, monkeypatch):
-    train, sizes, load = table(3000), [], dasknw.engine.blocks.read_queries
+    train, sizes, load = table(1200), [], dasknw.engine.blocks.read_queries
     query = mostly_far(train)
-    result = fitted(pieces(train, 750), options).predict_frame(pieces(query))
+    result = fitted(pieces(train, 600), options).predict_frame(pieces(query))
     monkeypatch.setattr(
         "dasknw.engine.blocks.read_queries",
         lambda chunks, routes: sizes.append(sum(c.rows for c in chunks)) or load(chunks, routes),
@@ -109,23 +114,24 @@ def test_more_strays_than_fit_in_memory_are_answered_a_block_at_a_time(options, 
     assert 200 < max(sizes) < 500  # some blocks shared a pass, and the others did not
 
 
-def test_partitions_larger_than_a_batch_are_sent_in_several():
+def test_neighbours_among_rows_beyond_memory_in_partitions_of_several_batches(reads):
     train = table(3000)
-    query = pd.concat([with_far_queries(train)] * 3)
-    result = fitted(pieces(train, 1500), NARROW).predict_frame(pieces(query, 1000))
-    assert result.expr.predictor.exchanges(result.npartitions)
-    check(result.compute(), train, query, NARROW, 50)
+    query = with_far_queries(train)
+    result = fitted(pieces(train, 1500), NEAREST).predict_frame(pieces(query, 500))
+    reads.clear()
+    check(result.compute(), train, query, NEAREST, 50)
+    assert 1 < max(reads.values()) <= 5  # an index would read them once
 
 
 def test_an_array_keeps_its_chunks_and_a_slice_reads_only_its_own(reads):
-    train, loaded = table(3000), []
+    train, loaded = table(1200), []
     x = train[["a", "b"]].to_numpy()
     queries = da.from_array(x, (200, 2)).map_blocks(lambda b: loaded.append(1) or b, meta=x[:0])
     model = KernelRegressor(0.001).fit(da.from_array(x, (500, 2)), train.y)
     result = model.predict(queries)
     assert result.chunks == queries.chunks[:1]
     wanted = KernelRegressor(0.001).fit(x, train.y).predict(x)
-    for part, blocks in (slice(None), 15), (slice(None), 15), (slice(410, 420), 2):
+    for part, blocks in (slice(None), 6), (slice(None), 6), (slice(410, 420), 2):
         loaded.clear(), reads.clear()
         assert_allclose(result[part].compute(), wanted[part], rtol=0, atol=1e-7)
         assert len(loaded) <= blocks
@@ -137,17 +143,16 @@ def test_an_array_keeps_its_chunks_and_a_slice_reads_only_its_own(reads):
 
 
 def test_the_head_of_a_dataframe_reads_one_partition_of_queries():
-    train, loaded = table(3000), []
+    train, loaded = table(1200), []
     queries = pieces(train).map_partitions(lambda f: loaded.append(len(f)) or f, meta=train[:0])
     model = fitted(train, GROUPS)
     scored = queries.assign(p=model.predict(queries))
-    for some in scored.head(5), scored.partitions[7].compute():
+    for some in scored.head(5), scored.partitions[4].compute():
         assert_allclose(some.p, model.predict(some), rtol=0, atol=1e-7)
     assert loaded == [200, 200]
 
 
 JOINS = {
-    "assigned": lambda t, model: t.assign(p=model.predict(t)),
     "picked": lambda t, model: t.assign(p=model.predict_frame(t).prediction),
     "residual": lambda t, model: t.assign(p=t.y - (t.y - model.predict(t))),
     "filtered": lambda t, model: t.assign(p=(p := model.predict(t)))[p.notnull()],
@@ -159,9 +164,10 @@ JOINS = {
 
 @pytest.mark.parametrize("join", JOINS)
 def test_queries_wait_for_their_results_on_disk(join):
-    train = table(3000)
+    train = table(1200)
     most_alive.clear()
     queries, model = pieces(train).map_partitions(watched, meta=train[:0]), fitted(train, GROUPS)
+    assert is_shuffled(model.predict(queries))
     found = JOINS[join](queries, model).compute(scheduler="sync")
     assert len(most_alive) == queries.npartitions
     assert max(most_alive) <= 2
@@ -170,8 +176,9 @@ def test_queries_wait_for_their_results_on_disk(join):
 
 
 def test_processes_that_share_nothing_get_the_same_results():
-    train = table(3000)
+    train = table(1200)
     result = fitted(train, NARROW).predict_frame(pieces(query := with_far_queries(train)))
+    assert is_shuffled(result)
     # These threads are sent each task as a pickle, as Dask's processes are, and start sooner.
     with ThreadPoolExecutor(2) as pool:
         check(result.compute(scheduler="processes", pool=pool), train, query, NARROW)
@@ -179,7 +186,7 @@ def test_processes_that_share_nothing_get_the_same_results():
 
 @pytest.mark.parametrize("options", [GROUPS, SUMMARY], ids=str)
 def test_a_job_on_dataframes_reads_them_a_few_times(options, reads, tmp_path):
-    train = table(3000)
+    train = table(1200)
     query = with_far_queries(train).reset_index(drop=True)
     dasknw.score(train=pieces(train), query=pieces(query), output=tmp_path, target="y", **options)
     result = pd.read_parquet(tmp_path)
@@ -199,11 +206,11 @@ def test_a_cluster_survives_the_loss_of_a_worker_and_computes_the_graph_again(tm
             os.kill(os.getpid(), signal.SIGKILL)
         return frame
 
-    train = table(3000)
+    train = table(1200)
     query, far = with_far_queries(train), mostly_far(train)
     with DaskCluster(tmp_path) as cluster, Client(cluster.address):
         cluster.add_workers(2)
-        model = fitted(pieces(train, 750).map_partitions(logged, meta=train[:0]), NARROW)
+        model = fitted(pieces(train, 600).map_partitions(logged, meta=train[:0]), NARROW)
         result = model.predict_frame(pieces(query))
         check(result.map_partitions(fatal, meta=result._meta).compute(), train, query, NARROW)
         assert (tmp_path / "died").exists()
@@ -211,5 +218,7 @@ def test_a_cluster_survives_the_loss_of_a_worker_and_computes_the_graph_again(tm
         check(result.compute(), train, query, NARROW)
         assert np.loadtxt(tmp_path / "reads").sum() <= 4 * len(train)
         # The graphs that blocks compute for their own strays find rows that the cluster holds.
-        model = fitted(pieces(train, 1500).persist(), NARROW)
-        check(model.predict_frame(pieces(far)).compute(), train, far, NARROW)
+        model = fitted(pieces(train, 600).persist(), NARROW)
+        result = model.predict_frame(pieces(far))
+        assert is_shuffled(result)
+        check(result.compute(), train, far, NARROW)

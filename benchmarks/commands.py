@@ -91,6 +91,12 @@ def score(*, cores: int | None = None, env: dict[str, str] | None = None, **opti
     else:
         job.write_text("".join(f"{key} = {toml(value)}\n" for key, value in options.items()))
         command = [Path(sys.executable).with_name("dasknw"), "score", job]
+    run = watched(command, cores, env)
+    run.record = json.loads((OUTPUT / "_run.json").read_text())
+    return run
+
+
+def watched(command: list[Any], cores: int | None = None, env: dict[str, str] | None = None) -> Run:
     peaks: dict[psutil.Process, int] = {}
 
     def look() -> None:
@@ -118,8 +124,7 @@ def score(*, cores: int | None = None, env: dict[str, str] | None = None, **opti
         seconds = time.perf_counter() - start
     if client.returncode:
         sys.exit(messages)
-    record = json.loads((OUTPUT / "_run.json").read_text())
-    return Run(seconds, peaks.pop(client, 0), list(peaks.values()), messages, record)
+    return Run(seconds, peaks.pop(client, 0), list(peaks.values()), messages, {"route": ""})
 
 
 def first_results() -> pd.DataFrame:

@@ -1,7 +1,11 @@
 """Unsorted tables of 10M and 100M rows as their own queries, on two workers of 1 GiB or threads."""
 
+import json
+import shutil
+import sys
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import commands
@@ -78,8 +82,32 @@ def smooth(job: str, where: dict[str, Any], size: Size) -> Iterator[Row]:
         )
 
 
+def smooth_dataframe(job: str, where: dict[str, Any], size: Size) -> Iterator[Row]:
+    """Fit the estimator on a Dask dataframe, assign its predictions, and write the whole."""
+    first, program = 0.0, Path(__file__).with_name("dataframe_job.py")
+    for rows in map(size, (10_000_000, 100_000_000)):
+        folder, options = table(rows), options_for(job, rows)
+        arguments = json.dumps([folder, str(commands.OUTPUT), options, where])
+        for _ in range(1 if first else 2):
+            shutil.rmtree(commands.OUTPUT, ignore_errors=True)
+            run = commands.watched([sys.executable, program, arguments])
+        first = first or run.seconds
+        yield (
+            {"Job": f"{job}, a dataframe", "On": "workers" if where else "threads"}
+            | {"Rows": f"{rows:,}"}
+            | run.columns()
+            | {
+                "Error": spot_error(folder, rows, options),
+                "Over the smaller": ratio(run.seconds / first),
+            }
+        )
+
+
 if __name__ == "__main__":
     cases = {
         job: partial(smooth, job, CLUSTER) for job in ("groups", "narrow", "gaussian", "nearest")
     }
-    harness.main(cases | {"embedded": partial(smooth, "narrow", {})}, __doc__)
+    cases["embedded"] = partial(smooth, "narrow", {})
+    cases["dataframe"] = partial(smooth_dataframe, "groups", CLUSTER)
+    cases["dataframe-embedded"] = partial(smooth_dataframe, "narrow", {})
+    harness.main(cases, __doc__)

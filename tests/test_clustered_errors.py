@@ -1,5 +1,7 @@
 """Standard errors and bands where errors are correlated within clusters."""
 
+from dataclasses import replace
+
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
@@ -11,6 +13,8 @@ from pandas.testing import assert_frame_equal
 import dasknw
 from dasknw.engine.plan import make_plan
 from dasknw.errors import InputError
+from dasknw.executors.base import Executor
+from dasknw.executors.lazy import Lazy
 from dasknw.routes.pairwise import scores
 
 JOB = {"target": "y", "features": ["x"], "bandwidth": 0.1, "interval": 0.95, "clustered_by": "id"}
@@ -43,11 +47,12 @@ def test_they_match_the_reference(way, options):
         support.assert_matches_reference(way, train, QUERY, **JOB | options)
 
 
-@pytest.mark.parametrize("shuffles", [True, False])
-def test_rows_that_exceed_memory_give_the_same_errors(shuffles):
+@pytest.mark.parametrize("executor", [Executor, Lazy])
+def test_rows_that_exceed_memory_give_the_same_errors(executor):
     train, options = panel(4000, 300), JOB | {"route": "direct"}
     run, *rest = support.prepare(train, QUERY, **options)
-    run.executor.memory, run.executor.eager = 100_000, shuffles
+    run = replace(run, executor=executor())
+    run.executor.memory = 100_000
     plan = make_plan(run, *rest)
     assert not plan.routes[0].visits.index_bytes and plan.batch < len(train) / 9
     assert_frame_equal(support.frame_of(run, *rest), support.score("direct", train, QUERY, **JOB))

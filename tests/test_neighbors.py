@@ -8,6 +8,7 @@ from support import assert_promise_kept, frame_of, prepare, score
 
 from dasknw import KernelRegressor
 from dasknw.engine.plan import make_plan
+from dasknw.options import regression
 from dasknw.routes.pairwise import costs, neighbors
 from dasknw.routes.pairwise.routes import Pruned
 
@@ -103,10 +104,10 @@ def test_products_in_a_tree_yield_to_distances_for_far_queries(check, rng, far):
     check(train, query, every=300, **PLANE | {"features": list("abc"), "bandwidth": 0.05})
 
 
-@pytest.mark.parametrize(("given", "rows"), [(1.0, 49), ("1.0", 49), (1, 1), ("1", 1)])
-def test_one_is_a_row_and_the_fraction_one_is_all_of_them(rng, given, rows):
+@pytest.mark.parametrize(("given", "warns"), [(1.0, True), ("1.0", True), (1, False), ("1", False)])
+def test_one_is_a_row_and_says_so_if_it_looks_like_a_span(rng, caplog, given, warns):
+    regression._warn_that_one_is_a_count.cache_clear()
     x, y = rng.random((49, 1)), rng.random(49)
     model = KernelRegressor(1, kernel="uniform", neighbors=given).fit(x, y)
-    again = KernelRegressor(1, kernel="uniform", neighbors=model.neighbors_).fit(x, y)
-    for each in (model, again):
-        assert_array_equal(each.predict_frame(x).kernel_mass, rows)
+    assert_array_equal(model.predict_frame(x).kernel_mass, 1)
+    assert caplog.text.count("means one row") == warns

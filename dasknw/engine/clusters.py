@@ -6,7 +6,6 @@ are added as those are merged.
 """
 
 import math
-import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -61,15 +60,9 @@ def _partitioned(graph: Graph, label: str, at: int, asked: Ref) -> Iterator[Ref]
         (*known, share.source.send([chunk for unit in share.units for chunk in unit], executor))
         for share in graph.assignments(count)
     ]
-    if executor.eager:
-        exchange = executor.shuffle(_send, senders, count, "Indexing")
-        for number in range(count):
-            yield graph.submit(_received, *known, asked, number, exchange, stage=label)
-        return
-    sent = [graph.submit(_send, *sender, stage="Indexing") for sender in senders]
+    exchange = executor.shuffle(_send, senders, count, "Indexing")
     for number in range(count):
-        shards = executor.reduce(operator.add, (graph.submit(_shard, s, number) for s in sent))
-        yield graph.submit(_scored, *known, asked, number, shards, stage=label)
+        yield graph.submit(_scored, *known, asked, number, exchange, stage=label)
 
 
 def _sample(chunks: Sequence[Chunk], routes: list[Route], at: int, step: int, _: int) -> States:
@@ -100,20 +93,11 @@ def _send(
     return dict(zip(present.tolist(), np.split(rows[order], starts[1:]), strict=False)), None
 
 
-def _shard(sent: tuple[Shards, None], number: int) -> list[np.ndarray]:
-    return [sent[0][number]] if number in sent[0] else []
-
-
-def _received(
+def _scored(
     routes: list[Route], at: int, splitters: Partial, asked: Queries, number: int, sent: Exchange
 ) -> Partial:
-    return _scored(routes, at, splitters, asked, number, sent.receive(number))
-
-
-def _scored(
-    routes: list[Route], at: int, splitters: Partial, asked: Queries, number: int, shards: list
-) -> Partial:
     plain, ends = pairs.plain_fit(routes[at].fit), splitters.states[at][number : number + 2]
+    shards = sent.receive(number)
     tree = pairs.grown(plain, np.concatenate(shards)) if shards else None
     return replace(splitters, states={at: scores.scores_of(plain, tree, asked, *ends)})
 

@@ -154,7 +154,8 @@ def _sum_pairs(
 ) -> States:
     own = {at: route for at, route in enumerate(routes) if isinstance(route, PairRoute)}
     takers = {at: (route.fit.encoder, route.accumulator(queries[at])) for at, route in own.items()}
-    return accumulate(chunks, takers, batch)
+    asked = any(len(queries[at].live) for at in own)  # a lazy graph's batch of strays may be empty
+    return accumulate(chunks if asked else (), takers, batch)
 
 
 def _summarise(

@@ -18,7 +18,7 @@ class Executor:
     threads = 1  # tasks that can run at once
     task_seconds = 0.0  # that a scheduler spends on each, one at a time
     start_seconds = 0.0  # that it took to get workers ready
-    eager = True  # whether results can be seen before later tasks are submitted, as `shuffle` needs
+    eager = True  # whether results can be seen before later tasks are submitted
     shared_memory = 0  # bytes for values that tasks share in this process, beyond their own
 
     @property

@@ -18,7 +18,7 @@ from dasknw.model.signature import KernelSignature
 from dasknw.model.terms import WEIGHT, Channel, Monomial, Term, monomials
 from dasknw.simd.compiler import Floats, Matrix, MatrixIn, compiled
 
-# These were chosen by simulation: see `benchmarks/coverage.py`.
+# These were chosen by simulation: see `benchmarks/bands.py`.
 _RIDGES = (0.0, 1e-3, 0.1)  # by a term's degree: the share by which its diagonal entry is raised
 _PEAK = 3.0  # a quadratic misses more of a sharp peak than it finds
 _NARROWING = 3.0  # squared weights remove about a third of the bias, or more

@@ -1,7 +1,9 @@
 """The options that say what to estimate. A field's docstring is its help text."""
 
+import logging
 import math
 from collections.abc import Callable, Iterable, Mapping
+from functools import cache
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator as Read
@@ -47,8 +49,12 @@ def _optional_number(allowed: Callable[[float], bool], expected: str) -> Read:
     return Read(values.optional(lambda value: values.number(value, allowed, expected)))
 
 
-# The fraction 1.0 is kept just below 1, so that no comparison or JSON takes it for one row.
-_ALL_ROWS = math.nextafter(1, 0)
+@cache
+def _warn_that_one_is_a_count() -> None:
+    """Once is enough, though options are read many times. Stored jobs rely on this meaning."""
+    logging.getLogger("dasknw").warning(
+        "`neighbors = 1.0` means one row, and not a span of 1. For all rows, give their number."
+    )
 
 
 def _neighbors(value: Any) -> float | str:
@@ -57,7 +63,7 @@ def _neighbors(value: Any) -> float | str:
     expected = "a whole number from 1 up, a fraction between 0 and 1, or 'auto'"
     k = values.number(value, lambda k: k > 0 and (k < 1 or k.is_integer()), expected)
     if k == 1 and "." in str(value):
-        return _ALL_ROWS
+        _warn_that_one_is_a_count()
     return k if k < 1 else int(k)
 
 
@@ -166,7 +172,7 @@ class Regression(Options):
         int | float | Literal["auto"] | None, Read(values.optional(_neighbors))
     ] = None
     """Stretch each query's window to its k-th nearest row: a whole number, a fraction of the rows
-    (or of the group's), or "auto". 1 is one row, and 1.0 is all of them."""
+    (or of the group's), or "auto"."""
 
     categorical: Names = ()
     """Features that are labels. Their bandwidth is the weight of a mismatch, from 0 to 1. A target

@@ -105,6 +105,25 @@ def test_dataframe_queries_keep_their_index_and_types():
     assert_series_equal(series.compute(), wanted.prediction, atol=1e-6)
 
 
+@pytest.mark.parametrize("labels", [[3, 7], [True, False]])
+def test_queries_may_hold_categories_that_dask_has_not_listed(labels):
+    frame = FRAME[["a"]].assign(shop=labels * 60)
+    model = KernelRegressor(0.3, by="shop").fit(frame, Y)
+    with dask.config.set(scheduler=refuse):
+        lazy = model.predict(dd.from_pandas(frame, 3).astype({"shop": "category"}))
+    np.testing.assert_allclose(lazy.compute(), model.predict(frame), atol=1e-8)
+
+
+def test_a_column_of_objects_is_read_by_its_values():
+    days = pd.date_range("2024-01-01", periods=120).date
+    frame = FRAME[[]].assign(day=days, shop=pd.Series(list("pq") * 60, FRAME.index, object))
+    wanted = KernelRegressor("20d", by="shop").fit(frame, Y).predict(frame)
+    with dask.config.set({"dataframe.convert-string": False}):
+        table = dd.from_pandas(frame, 3)
+        found = KernelRegressor("20d", by="shop").fit(table, Y).predict(table).compute()
+    np.testing.assert_allclose(found, wanted, atol=1e-8)
+
+
 def test_neighbours_span_partitions():
     model = KernelRegressor(1, neighbors=3, kernel="uniform").fit(da.from_array(X, 25), Y)
     nearest = np.argsort(np.linalg.norm(Q[:, None] - X, axis=2))[:, :3]

@@ -73,7 +73,7 @@ class _Results(MaterializedLayer):
 def predict_lazily(
     model: Model, rows: Source, options: Regression, collection: Any, picks: Picks, form: Form
 ) -> Any:
-    source = CollectionSource.of_queries(collection, picks)
+    source = CollectionSource.of_queries(collection, picks, model.schema)
     plan = make_plan(Run(model, rows, Lazy.for_later()), [options], source)
     if not is_array(collection):
         from dasknw.estimator.lazy_joins import predict_partitions

@@ -15,7 +15,7 @@ from dasknw.errors import InputError
 from dasknw.executors.base import Executor, Ref
 from dasknw.executors.lazy import Node
 from dasknw.executors.spill import OnDisk
-from dasknw.model.columns import Column, Columns, arrow, take
+from dasknw.model.columns import Column, Columns, arrow, plain, sort_of, take
 from dasknw.sources.arrays import Picks, take_columns
 from dasknw.sources.base import Chunk, PrecutSource
 from dasknw.sources.frames import Tables, check_lengths
@@ -166,9 +166,15 @@ class CollectionSource(PrecutSource):
         return cls(schema, [replace(c, digest=digest, ordered=ordered) for c, digest in digests])
 
     @classmethod
-    def of_queries(cls, table: Any, picks: Picks) -> "CollectionSource":
+    def of_queries(cls, table: Any, picks: Picks, trained: pa.Schema) -> "CollectionSource":
         """Describe a collection without computing it. `chunks_of` gives chunks that can be read."""
-        schema, known = pa.schema(_fields([(table, picks)])), _known_lengths(table)
+        fields, known = _fields([(table, picks)]), _known_lengths(table)
+        for at, (name, position) in enumerate(() if is_array(table) else picks.items()):
+            # Categories that Dask has not listed pass for text, but may be numbers or booleans.
+            unlisted = _has_unknown_categories(pd.DataFrame(table._meta).iloc[:, position])
+            if unlisted and name in trained.names and sort_of(trained.field(name).type) != "text":
+                fields[at] = fields[at].with_type(plain(trained.field(name).type))
+        schema = pa.schema(fields)
         sizes = known or [ASSUMED_ROWS] * (
             len(table.chunks[0]) if is_array(table) else table.npartitions
         )
@@ -219,20 +225,34 @@ def _lengths(tables: list[Any], pieces: list[list[Piece]], executor: Executor) -
 
 def _fields(tables: Tables) -> list[pa.Field]:
     schemas = (
-        MemorySource(take_columns(sample_of(table), picks)).schema for table, picks in tables
+        MemorySource(take_columns(sample_of(table, picks), picks)).schema for table, picks in tables
     )
     return [field for schema in schemas for field in schema]
 
 
-def sample_of(table: Any) -> Any:
-    """Return a few rows that have the table's types, without computing anything."""
+def sample_of(table: Any, picks: Picks) -> Any:
+    """Return a few rows that have the table's types.
+
+    Nothing is computed, but for the first partition of a picked column of objects, whose type only
+    its values can tell.
+    """
     if is_array(table):
         return np.zeros((1, *table.shape[1:]), table.dtype)
-    from dask.dataframe.utils import has_known_categories, meta_nonempty
+    from dask.dataframe.utils import meta_nonempty
 
     sample = pd.DataFrame(meta_nonempty(table._meta))
     for at, (_, column) in enumerate(sample.items()):
-        if column.dtype == "category" and not has_known_categories(column):
+        if column.dtype == np.dtype(object) and at in picks.values():
+            own = table if table.ndim == 1 else table.iloc[:, at]
+            values = [*own.partitions[0].compute().dropna()[:1], None]
+            sample.isetitem(at, pd.Series([values[0]] * len(sample), sample.index, object))
+        elif _has_unknown_categories(column):
             # Dask's stand-in for the categories must not pass for an ordinal feature's levels.
             sample.isetitem(at, column.cat.set_categories(pd.Index([], dtype="string")))
     return sample
+
+
+def _has_unknown_categories(column: pd.Series) -> bool:
+    from dask.dataframe.utils import has_known_categories
+
+    return column.dtype == "category" and not has_known_categories(column)

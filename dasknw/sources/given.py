@@ -135,7 +135,7 @@ class Picker:
 
 def _filtered(frame: Any, picks: Picks, wanted: Filter) -> Any:
     if frames.is_dask(frame):
-        _filtered(sample_of(frame), picks, wanted)  # a bad value is an error before any work
+        _filtered(sample_of(frame, picks), picks, wanted)  # a bad value is an error before any work
         return frame.map_partitions(_filtered, picks, wanted, meta=frame._meta)
     values = take_columns(frame, picks)
     values = {name: arrow(c) if isinstance(c, np.ndarray) else c for name, c in values.items()}
@@ -251,7 +251,7 @@ class LazyTable(CollectionSource, Unfiled):
     def __init__(self, frame: Any, picker: Picker, converter: Converter, written: bool) -> None:
         self._frame, self._width = picker.extended(frame), frame.shape[1]
         self._converter, self._picks, self._written = converter, picker.picks, written
-        sample = sample_of(self._frame)
+        sample = sample_of(self._frame, picker.picks)
         super().__init__(MemorySource(take_columns(sample, picker.picks)).schema, [])
         sample = sample.iloc[:, : self._width].copy()
         for at in np.flatnonzero(sample.dtypes == np.dtype(object)):

@@ -216,9 +216,7 @@ class _Pass:
         plain, centres, state = self._expansion.plain, self._expansion.centres, self.state
         keys, edges = plain.layout.keys, self._expansion.edges
         add = routine(_add_moments, plain.layout.axes)
-        budget = (
-            (ALLOWED if edges is None else _SKIPPED) * len(tree.rows) / plain.rows
-        )
+        budget = (ALLOWED if edges is None else _SKIPPED) * len(tree.rows) / plain.rows
         for run in pairs_of(plain, centres, tree, budget):
             for cell, start, stop, _ in run.spans.tolist():
                 members, weights = run.members[start:stop], run.weights[start:stop]

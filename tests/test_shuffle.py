@@ -176,3 +176,17 @@ def test_a_cluster_survives_the_loss_of_a_worker_in_each_shuffle(tmp_path):
     assert (tmp_path / "solving").exists()
     assert (tmp_path / "ordering").exists()
     support.assert_promise_kept(result, train, query, **options)
+
+
+def test_consecutive_partitions_are_received_on_every_worker(cluster):
+    """Blocks finish in order, a few at a time, so they would otherwise queue on one worker."""
+
+    def receiver(exchange, number):
+        return exchange.receive(number), os.getpid()
+
+    with open_executor(Cluster(scheduler=cluster)) as executor:
+        exchange = executor.shuffle(lambda: ({n: -n for n in range(40)}, None), [()], 40, "")
+        found = executor.gather([executor.submit(receiver, exchange, n) for n in range(40)])
+    shards, workers = zip(*found, strict=True)
+    assert list(shards) == [[-n] for n in range(40)]
+    assert all(len(set(workers[n : n + 4])) == 2 for n in range(37))

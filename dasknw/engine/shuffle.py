@@ -25,7 +25,7 @@ from dasknw.engine.strays import Shard, Tally, finishing, sorted_out
 from dasknw.engine.tasks import READ_ROWS, batches, chunks_for, cut, reading_tasks
 from dasknw.executors.base import Executor, Ref
 from dasknw.executors.spill import Exchange
-from dasknw.model.columns import Columns, concatenated, take
+from dasknw.model.columns import Columns, concatenated, light, take
 from dasknw.model.fit import Fit
 from dasknw.model.fitted import Model
 from dasknw.model.results import Result, column_name
@@ -65,7 +65,10 @@ def submit_shuffled(
     plan = replace(plan, routes=list(map(_measuring, plan.routes)))
     assert plan.partitioning
     source, fits = plan.run.source, [route.fit for route in plan.routes]
-    count = math.ceil(source.rows / min(plan.batch, plan.partitioning.capacity))
+    # Every batch has a shard for every partition, so batches are as long as memory allows.
+    capacity, copies = plan.partitioning.capacity, max(plan.partitioning.copies, 1)
+    blocks, batch = len(asked), max(plan.block_room, capacity)
+    count = math.ceil(source.rows / min(batch, max(capacity, plan.batch / copies)))
     shares = cut(chunks_for(source, count, cached=False)[0], count)
 
     def expect(**tasks: int) -> None:
@@ -74,7 +77,6 @@ def submit_shuffled(
             meter.task_sizes = {**meter.task_sizes, **sizes}
 
     expect(Sampling=sum(reading_tasks(each, executor) for each in (source, plan.queries)))
-    blocks, batch = len(asked), max(plan.block_room, plan.partitioning.capacity)
     job = executor.share(_Job(plan.run.model, fits, blocks, batch, executor.memory // 3))
     tree = _submit_partitions(plan, executor, job, asked)
     # With one for each block too, a solver's queries fit in memory, however many those are.
@@ -132,7 +134,7 @@ def _send(
 
     def addressed(pieces: list[Columns]) -> dict[int, dict[int, Shard]]:
         nonlocal start
-        columns, sent = concatenated(pieces), defaultdict[int, dict[int, Shard]](dict)
+        columns, sent = light(concatenated(pieces)), defaultdict[int, dict[int, Shard]](dict)
         pieces.clear()
         where, live = points(job.fits[0], [columns])
         for number, own in (tree.of_rows(where, live) if rows else tree.of_queries(where)).items():

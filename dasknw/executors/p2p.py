@@ -19,6 +19,7 @@ from dasknw.executors.spill import Sender, in_batches, out_of_disk
 
 _BUFFER_SHARE = 32  # of a worker's memory. Dask's own buffers would fill a small worker
 _MOST_BATCHES = 4096  # of one sender. Dask drops one whose number it has seen
+_SLOTS, _STRIDE = 1 << 32, 0x9E3779B9  # the stride is the golden ratio's share of the slots
 
 
 class Sent(NamedTuple):
@@ -30,7 +31,7 @@ class Sent(NamedTuple):
 
     def receive(self, partition: int) -> list[Any]:
         """On any worker but the one that holds the shards, this moves the task there."""
-        shards = pa.array(_shuffle.shuffle_unpack(self.name, partition, self.run)["shard"])
+        shards = pa.array(_shuffle.shuffle_unpack(self.name, _slot(partition), self.run)["shard"])
         shards = [pickle.loads(shard.as_buffer()) for shard in shards]
         pa.default_memory_pool().release_unused()  # NumPy, which works next, cannot reuse it
         return shards
@@ -38,8 +39,9 @@ class Sent(NamedTuple):
 
 def barrier_task(name: Any, partitions: int, function: Callable[..., Any], *args: Any) -> Any:
     """Return the task that follows all senders. The scheduler finds the shuffle by its key."""
+    slots = list(map(_slot, range(partitions)))
     spec = _shuffle.DataFrameShuffleSpec(
-        name, True, partitions, "partition", _frame({}), partitions, drop_column=True
+        name, True, _SLOTS, "slot", _frame({}), slots, drop_column=True
     )
     return _core.P2PBarrierTask(_core.barrier_key(name), function, *args, spec=spec)
 
@@ -72,7 +74,15 @@ def barrier(name: Any, *sent: tuple[set[int], Any]) -> Sent:
 def _frame(shards: Any) -> pd.DataFrame:
     pickled = (pickle.dumps(shard, pickle.HIGHEST_PROTOCOL) for shard in shards.values())
     column = pd.arrays.ArrowExtensionArray(pa.array(pickled, pa.large_binary()))
-    return pd.DataFrame({"partition": pd.array(list(shards), "int64"), "shard": column})
+    return pd.DataFrame({"slot": pd.array(list(map(_slot, shards)), "int64"), "shard": column})
+
+
+def _slot(partition: int) -> int:
+    """Spread consecutive partitions over the workers, by Fibonacci hashing.
+
+    Dask gives each worker one range of numbers, so blocks that finish in order would queue on one.
+    """
+    return partition * _STRIDE % _SLOTS
 
 
 def _explained(step: Callable[..., int], *args: Any) -> int:

@@ -25,6 +25,7 @@ _CALENDAR = -62 * 10**9, 253 * 10**9  # seconds within the years 1 to 9999
 _NO_MATCH = -0x7D3A_9C41_65E8_B2F7  # stands for a label that the training type cannot hold
 _HASHED = 1024  # fewer labels than this are always hashed
 _MANY_LABELS = 4096  # more are worth a hash table that is kept
+_LIGHT = pa.float64(), pa.int64()
 _TEXT = pa.string(), pa.large_string(), pa.string_view()
 _BYTES = pa.binary(), pa.large_binary(), pa.binary_view(), pa.uuid()
 
@@ -73,7 +74,8 @@ def ticks_per_second(type_: pa.DataType) -> int:
 def arrow(column: Column) -> pa.Array:
     """Return the column as one Arrow array, without a dictionary or an extension type."""
     if isinstance(column, np.ndarray):
-        return pa.array(column, from_pandas=True)
+        whole = column.dtype == np.int64
+        return arrow_integers(column) if whole else pa.array(column, from_pandas=True)
     if column.type != plain(column.type):
         column = column.cast(plain(column.type))
     if isinstance(column.type, pa.BaseExtensionType):
@@ -90,8 +92,18 @@ def _cast(array: pa.Array, type_: pa.DataType) -> pa.Array:
 
 def arrow_integers(values: np.ndarray) -> pa.Array:
     """From a buffer, because `pa.array` would import pandas."""
-    buffer = pa.py_buffer(values.astype(np.int64))
+    buffer = pa.py_buffer(np.ascontiguousarray(values, np.int64))
     return pa.Array.from_buffers(pa.int64(), len(values), [None, buffer])
+
+
+def light(columns: Columns) -> Columns:
+    """View plain numbers through NumPy, which cuts and pickles short arrays ten times as fast."""
+    return {
+        name: _filled(column)[0]
+        if isinstance(column, pa.Array) and column.type in _LIGHT and not column.null_count
+        else column
+        for name, column in columns.items()
+    }
 
 
 def take(columns: Columns, at: np.ndarray) -> Columns:

@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from dasknw.executors.base import Executor, Ref
-from dasknw.model.columns import Columns
+from dasknw.model.columns import Columns, light
 from dasknw.sources.base import Chunk, Source
 from dasknw.sources.memory import MemorySource
 
@@ -25,7 +25,7 @@ class _Span(NamedTuple):
 
 
 def read_all(chunks: Sequence[Chunk], columns: Sequence[str], rows: int) -> Pieces:
-    return [list(chunk.read(columns, rows)) for chunk in chunks]
+    return [list(map(light, chunk.read(columns, rows))) for chunk in chunks]
 
 
 class HeldSource(Source):

@@ -16,6 +16,8 @@ import numpy as np
 import pandas as pd
 import psutil
 
+from dasknw.routes.cells import operators
+
 ROOT = Path(__file__).parents[1]
 sys.path.append(str(ROOT / "tests"))
 
@@ -24,6 +26,7 @@ from support import score_estimator as score_estimator  # noqa: E402
 
 SLOW_BLAS = {"OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"}  # they would handicap the peers
 SEED = int(os.environ.get("SEED", 0))  # moves the data of jobs.py, cliffs.py and combinations.py
+PATIENCE = 30  # seconds, past which a peer is timed only once
 SPOTS = 8  # queries on which the error is measured
 
 Row = dict[str, str]
@@ -86,6 +89,9 @@ def measure(work: Callable[[], Any], budget: float = 1.0, least: int = 2) -> Tim
     """Run `work` at least `least` times, and until the warm runs have taken `budget` seconds."""
     process, times, memory = psutil.Process(), [], 0
     while len(times) < least or (least > 1 and sum(times[1:]) < budget):
+        # A user's next job has other bandwidths, so it would not find these tables ready.
+        operators.zone.cache_clear()
+        operators.matrices.cache_clear()
         held = [process.memory_info().rss]
         with polling(lambda held=held: held.append(process.memory_info().rss), 0.01):
             start = time.perf_counter()
@@ -102,7 +108,7 @@ def measure_peer(
     """Time a peer, warm. Past `most` queries, all but its set-up is scaled from that many."""
     peer(x[:500], y[:500], x[:20], np.maximum(bandwidth, np.ptp(x[:500]) / 10))
     timing = measure(lambda: peer(x, y, queries[:most], bandwidth), least=1)
-    if timing.seconds < 1:
+    if timing.seconds < PATIENCE:
         timing = measure(lambda: peer(x, y, queries[:most], bandwidth), budget=0.3)
     if most and most < len(queries):
         setup = min(measure(lambda: peer(x, y, queries[:1], bandwidth), 0).seconds, timing.seconds)

@@ -1,4 +1,4 @@
-"""The named workloads in memory, fit and predict, beside the fastest peer for each."""
+"""The named workloads in memory, fit and predict, beside a peer for each."""
 
 from collections.abc import Iterator
 from functools import cache, partial
@@ -12,6 +12,7 @@ from dasknw import KernelRegressor
 
 RACES = {  # workload, tol and peer
     "small": ("small", 1e-8, peers.statsmodels),
+    "small-tiles": ("small", 1e-8, peers.numpy_tiles),
     "dense": ("dense", 1e-8, peers.numpy_tiles),
     "narrow": ("narrow", 1e-8, peers.keops_sparse),
     "curve": ("curve", 1e-8, peers.finufft),
@@ -43,7 +44,8 @@ def race(case: str, size: Size) -> Iterator[Row]:
     theirs = harness.measure_peer(peer, x, y, queries, bandwidth)
     speed = theirs.seconds / ours.seconds
     yield {
-        "Workload": f"{name}: {x.shape[1]} features, {len(x):,} rows, {len(queries):,} queries",
+        "Workload": f"{name}: {len(x):,} rows, {len(queries):,} queries",
+        "Features": str(x.shape[1]),
         "tol": f"{tol:.0e}",
         "Time": duration(ours.seconds),
         "Error": harness.error(ours.value, exact, y.std()),

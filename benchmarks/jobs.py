@@ -9,7 +9,6 @@ import harness
 from harness import Row, Size, Timing, duration, megabytes, ratio
 
 from dasknw import KernelRegressor
-from dasknw.routes.cells import operators
 
 KEOPS_QUERIES = 400  # its time for the rest is scaled from these
 NAMED = "city", "globe", "rides", "tomorrow", "fleet", "loess", "nearest", "tail", "sales"
@@ -25,9 +24,6 @@ def timed(job: field.Job, least: int = 3) -> Timing:
     rows, queries = (table.drop(columns="y") for table in (job.train, job.query))
 
     def run() -> Any:
-        # A user's next job has other bandwidths, so it would not find these tables ready.
-        operators.zone.cache_clear()
-        operators.matrices.cache_clear()
         return KernelRegressor(**job.options).fit(rows, job.train.y).predict(queries)
 
     return harness.measure(run, least=least)

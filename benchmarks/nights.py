@@ -59,9 +59,9 @@ def nights(route: str, size: Size) -> Iterator[Row]:
         "Nights": str(count),
         "Route": f"{route} ({record['route']})" if route == "auto" else route,
         "Files read, first night": str(files[0]),
-        "Later nights": f"{min(files[1:])} to {max(files[1:])}",
+        "Files read, later nights": f"{min(files[1:])} to {max(files[1:])}",
         "Cache, first night": f"{cache_sizes[0] / 1e3:,.0f} kB",
-        "Largest": f"{max(cache_sizes) / 1e3:,.0f} kB",
+        "Cache, largest": f"{max(cache_sizes) / 1e3:,.0f} kB",
         "Worst gap to a run from nothing": f"{max(gaps):.0e}",
         "To the formula": f"{max(errors):.0e}",
     }

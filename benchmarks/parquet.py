@@ -69,8 +69,9 @@ def dense(size: Size) -> Iterator[Row]:
         comparison = f"{duration(work[workers])} past start-up"
         if workers == 2:
             overhead, speed = work[2] / memory.seconds, work[1] / work[2]
-            comparison += f": {ratio(overhead)} in memory, {ratio(speed)} as fast as one worker"
-        name = f"dense, {len(table):,} rows, {workers} of 2 workers"
+            comparison += f": {ratio(overhead)} the estimator's time"
+            comparison += f", {ratio(speed)} as fast as one worker"
+        name = f"dense, {len(table):,} rows, {workers} of 2 cores"
         yield row(name, run, commands.spot_error(train, **options), comparison)
 
 

@@ -75,7 +75,7 @@ def smooth(job: str, where: dict[str, Any], size: Size) -> Iterator[Row]:
             | run.columns()
             | {
                 "Partitions": str(run.record["plan"]["partitions"] or ""),
-                "Strays and repeats": f"{run.record['recomputed_queries'] / rows:.2%}",
+                "Recomputed": f"{run.record['recomputed_queries'] / rows:.2%}",
                 "Error": spot_error(folder, rows, options),
                 "Over the smaller": ratio(run.seconds / first),
             }
